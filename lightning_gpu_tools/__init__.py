@@ -1,0 +1,49 @@
+"""Lightning callbacks that tell you what your GPU training run is really doing, and keep it alive."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lightning_gpu_tools.errors import (
+    BatchDoesNotFitError,
+    GPUToolsError,
+    NoFreeGPUError,
+    NonFiniteError,
+    ParticipationError,
+)
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.notices import GPUToolsWarning
+
+if TYPE_CHECKING:
+    from lightning_gpu_tools.callbacks import (
+        GPUParticipationChecker,
+        GPUUtilizationMonitor,
+        MemoryAwareBatchSizeFinder,
+        NaNGuard,
+        ThroughputMeter,
+    )
+
+__all__ = [
+    "BatchDoesNotFitError",
+    "Finding",
+    "GPUParticipationChecker",
+    "GPUToolsError",
+    "GPUToolsWarning",
+    "GPUUtilizationMonitor",
+    "MemoryAwareBatchSizeFinder",
+    "NaNGuard",
+    "NoFreeGPUError",
+    "NonFiniteError",
+    "ParticipationError",
+    "ThroughputMeter",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The callbacks load on first use, so that findings and errors can be read without importing torch.
+    if name in __all__:
+        return getattr(import_module(f"{__name__}.callbacks"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

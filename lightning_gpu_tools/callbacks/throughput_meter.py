@@ -1,0 +1,193 @@
+"""ThroughputMeter: how fast training really goes, and how long it has to go."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gpu_tools import arguments
+from lightning_gpu_tools.callbacks.base import SessionCallback
+from lightning_gpu_tools.diagnosis import throughput, time_left
+from lightning_gpu_tools.diagnosis.throughput import Phase, StepTimes, Tally
+from lightning_gpu_tools.hardware.accelerator import Readback
+from lightning_gpu_tools.trainer import batches, internals
+from lightning_gpu_tools.trainer.session import Member, Session
+
+# The first steps compile, tune kernels, allocate optimizer state and rebuild DDP's buckets.
+_WARM_UP_STEPS = 3
+_MOST_UNREAD_TOKEN_COUNTS = 256
+
+
+class ThroughputMeter(SessionCallback["_Meter"]):
+    """Logs samples and tokens a second, global batch size, step time, data wait and time left.
+
+    It sums what each rank really ran, and times steps with device events that it reads later, so it never waits for
+    the GPU. The first three optimizer steps stay out of the rates.
+
+    ==================================  ===========================================================================
+    ``throughput/samples_per_sec``      Over all ranks, per second of training (validation and checkpoints left out)
+    ``throughput/tokens_per_sec``       The same for tokens that are not padding
+    ``throughput/global_batch_size``    Mean samples in an optimizer step, over all ranks and accumulated batches
+    ``throughput/step_time_ms``         For one optimizer step
+    ``throughput/data_wait_fraction``   Share of the time that the device stood idle for want of a batch; worst rank
+    ``throughput/eta_sec``              To the end of the whole fit, validation and checkpoints included
+    ==================================  ===========================================================================
+
+    Args:
+        batch_size_fn: Returns the number of samples in a batch. By default, the first dimension of its tensors.
+        tokens_fn: Returns the number of tokens in a batch, as a number or as a tensor on the device. By default they
+            are counted from ``input_ids`` and ``attention_mask``.
+    """
+
+    def __init__(
+        self,
+        batch_size_fn: Callable[[Any], int] | None = None,
+        tokens_fn: Callable[[Any], int | Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.batch_size_fn = arguments.function_of_batch("batch_size_fn", batch_size_fn)
+        self.tokens_fn = arguments.function_of_batch("tokens_fn", tokens_fn)
+
+    def _new_member(self, session: Session) -> "_Meter":
+        return _Meter(self, session)
+
+
+class _Meter(Member):
+    def __init__(self, callback: ThroughputMeter, session: Session) -> None:
+        super().__init__(type(callback).__name__, session, callback._outcome)
+        self._batch_size_fn, self._tokens_fn = callback.batch_size_fn, callback.tokens_fn
+        # The optimizer step in progress.
+        self._step_batches = 0
+        self._step_samples: int | None = 0
+        self._step_tokens: list[int | Readback] = []
+        self._stepped = False
+        # Since the last report: as the host has queued it, and as the device has finished it.
+        self._queued, self._timed = Tally(), Tally()
+        self._unread_tokens: list[int | Readback] = []
+        # The latest of each that held a step.
+        self._last_queued, self._last_timed = Tally(), Tally()
+        self._whole_fit, self._whole_fit_times = Tally(), StepTimes()
+        self._steps_to_warm_up = _WARM_UP_STEPS
+        self._has_tokens = False
+
+    def start_training(self) -> None:
+        self._clock = self.session.clock(self)
+        self._global_step = self.trainer.global_step
+        self._sees_batches = not internals.step_fetches_own_batches(self.trainer)
+        self._sees_data_wait = self._sees_batches and self.session.accelerator.times_own_work
+        if not self._sees_batches:
+            self.say_once("training_step fetches its own batches, so samples, tokens and data wait are left out.")
+        elif not self._sees_data_wait:
+            device = self.session.accelerator.device
+            self.say_once(f"{device} has no timing events, so steps are timed on the host and data wait is left out.")
+        if not self.trainer.lightning_module.automatic_optimization:
+            for optimizer in self.trainer.optimizers:  # global_step misses steps that bypass Lightning's wrapper
+                self.cleanup.enter_context(optimizer.register_step_post_hook(self._note_optimizer_step))
+
+    def _note_optimizer_step(self, *_: Any) -> None:
+        self._stepped = True
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        samples = None
+        if self._sees_batches:
+            parts = list(batches.by_loader(batch, self.trainer.train_dataloader))
+            samples = self._count_samples(parts) if self._batch_size_fn is None else int(self._batch_size_fn(batch))
+            for tokens in map(batches.count_tokens, parts) if self._tokens_fn is None else [self._tokens_fn(batch)]:
+                if isinstance(tokens, Tensor):
+                    self._step_tokens.append(self.session.accelerator.read_later(tokens.detach().reshape(())))
+                elif tokens is not None:
+                    self._step_tokens.append(int(tokens))
+        self._step_batches += 1
+        self._step_samples = None if samples is None or self._step_samples is None else self._step_samples + samples
+
+    def _count_samples(self, parts: list[Any]) -> int | None:
+        total = 0
+        for samples, doubtful in map(batches.count_samples, parts):
+            if samples is None:
+                self.say_once("found no tensor to count samples by. Pass batch_size_fn to get samples a second.")
+                return None
+            if doubtful:
+                self.say_once(
+                    "the tensors of a batch differ in their first dimension, and the most common one is taken for "
+                    "the batch size. If that is wrong, pass batch_size_fn."
+                )
+            total += samples
+        return total
+
+    def after_batch(self) -> None:
+        global_step = self.trainer.global_step
+        if global_step == self._global_step and not self._stepped:
+            return
+        step = Tally(steps=1, batches=self._step_batches, samples=self._step_samples)
+        self._queued = self._queued.plus(step)
+        self._clock.end_step(partial(self._add_timed_step, step, self._step_tokens))
+        self._global_step, self._stepped = global_step, False
+        self._step_batches, self._step_samples, self._step_tokens = 0, 0, []
+
+    def _add_timed_step(self, step: Tally, tokens: list[int | Readback], times: StepTimes) -> None:
+        for phase in (Phase.VALIDATION, Phase.CHECKPOINT, Phase.EPOCH_END):
+            if times.visits[phase]:
+                self._whole_fit_times.add(phase, times.seconds[phase], times.visits[phase])
+        if self._steps_to_warm_up:
+            self._steps_to_warm_up -= 1
+            return
+        self._whole_fit_times.add(Phase.EPOCH_START, times.seconds[Phase.EPOCH_START])
+        wait_sec = times.seconds[Phase.DATA]
+        self._timed = self._timed.plus(
+            step._replace(
+                training_sec=times.seconds[Phase.WORK] + wait_sec,
+                data_wait_sec=wait_sec if self._sees_data_wait else None,
+            )
+        )
+        self._unread_tokens += tokens
+        if len(self._unread_tokens) > _MOST_UNREAD_TOKEN_COUNTS:
+            self._read_tokens()
+
+    def _read_tokens(self) -> None:
+        # These belong to steps that the device has finished, so they have arrived.
+        tokens = sum(each if isinstance(each, int) else each.value() for each in self._unread_tokens)
+        self._timed = self._timed.plus(Tally(tokens=tokens))
+        self._has_tokens |= bool(self._unread_tokens)
+        self._unread_tokens = []
+
+    def read(self, final: bool) -> Any:
+        if final:
+            self._clock.read_last_marks()
+        else:
+            self._clock.read_marks()
+        self._read_tokens()
+        if self._queued.steps:
+            self._last_queued, self._queued = self._queued, Tally()
+        if self._timed.steps:  # else the device is still behind, and the last rates stand
+            self._whole_fit = self._whole_fit.plus(self._timed)
+            self._last_timed, self._timed = self._timed, Tally()
+        tallies = [self._last_queued, self._last_timed, self._whole_fit]
+        return tallies if self._has_tokens else [tally._replace(tokens=None) for tally in tallies]
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        queued, timed, whole_fit = ([Tally(*fields) for fields in ranks] for ranks in zip(*readings, strict=True))
+        figures = {
+            **throughput.rates(timed),
+            "global_batch_size": throughput.global_batch_size(queued),
+            "eta_sec": 0.0 if final and self._whole_fit.steps else self._seconds_left(),
+        }
+        if final and (summary := throughput.describe(whole_fit)):
+            self.say_once(summary)
+        return {f"throughput/{name}": value for name, value in figures.items() if value is not None}
+
+    def _seconds_left(self) -> float | None:
+        if not self._whole_fit.batches:
+            return None
+        seconds, visits = self._whole_fit_times.seconds, self._whole_fit_times.visits
+        validations, epoch_ends = visits[Phase.VALIDATION], visits[Phase.EPOCH_END]
+        pace = time_left.Pace(
+            batch_sec=(self._whole_fit.training_sec + seconds[Phase.CHECKPOINT]) / self._whole_fit.batches,
+            validation_sec=seconds[Phase.VALIDATION] / validations if validations else None,
+            between_epochs_sec=(seconds[Phase.EPOCH_END] + seconds[Phase.EPOCH_START]) / max(epoch_ends, 1),
+        )
+        plan = internals.plan_of_fit(self.trainer, epoch_finished=self.session.epoch_finished)
+        seconds_left = time_left.seconds_left(plan, pace)
+        if seconds_left is None:
+            self.say_once("this fit has no known end yet, so the time left is left out. max_steps would give it one.")
+        return seconds_left

@@ -1,0 +1,160 @@
+"""The device that a process trains on. Every accelerator takes one path, and degrades by what it lacks."""
+
+import os
+import time
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_gpu_tools.diagnosis.readings import Holding
+
+
+class Timeline(Protocol):
+    """Marks in a device's queue of work. No method waits for the device."""
+
+    def mark(self) -> Any: ...
+    def reached(self, mark: Any) -> bool: ...
+    def seconds_between(self, start: Any, end: Any) -> float: ...
+    def recycle(self, mark: Any) -> None: ...
+
+
+class HostTimeline:
+    """The timeline of the CPU, which has no queue."""
+
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def reached(self, mark: float) -> bool:
+        return True
+
+    def seconds_between(self, start: float, end: float) -> float:
+        return end - start
+
+    def recycle(self, mark: float) -> None:
+        pass
+
+
+class EventTimeline:
+    """The timeline of a device that runs behind the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._module = torch.get_device_module(device)
+        self._spare_events: list[Any] = []  # a new event costs more than recording one
+
+    def mark(self) -> Any:
+        event = self._spare_events.pop() if self._spare_events else self._module.Event(enable_timing=True)
+        event.record(self._module.current_stream(self._device))
+        return event
+
+    def reached(self, mark: Any) -> bool:
+        return bool(mark.query())
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
+    def recycle(self, mark: Any) -> None:
+        self._spare_events.append(mark)
+
+
+class Readback:
+    """A small tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor, timeline: Timeline) -> None:
+        self._tensor, self._timeline, self._event = tensor, timeline, None
+        if isinstance(timeline, EventTimeline) and not tensor.is_cpu:
+            self._tensor = tensor.to("cpu", non_blocking=True)  # holds rubbish until the event is reached
+            self._event = timeline.mark()
+
+    def arrived(self) -> bool:
+        """Whether `value` would return without waiting."""
+        return self._tensor.is_cpu and (self._event is None or self._timeline.reached(self._event))
+
+    def value(self) -> Any:
+        """The tensor as a Python number or list. Waits for the device unless it has `arrived`."""
+        if self._event is not None:
+            if not self._timeline.reached(self._event):
+                self._event.synchronize()
+            self._timeline.recycle(self._event)
+            self._event = None
+        return self._tensor.tolist()
+
+
+class Accelerator:
+    """A torch device, the CPU included."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_cpu = device.type == "cpu"
+        try:
+            self.module: Any = torch.get_device_module(device)
+        except RuntimeError:  # XLA registers none
+            self.module = None
+        has_events = not self.is_cpu and self.has("Event", "current_stream")
+        self.timeline: Timeline = EventTimeline(device) if has_events else HostTimeline()
+        self.times_own_work = self.is_cpu or has_events
+
+    def has(self, *functions: str) -> bool:
+        return all(hasattr(self.module, function) for function in functions)
+
+    def read_later(self, tensor: Tensor) -> Readback:
+        """Start copying a tensor on this device to the host."""
+        return Readback(tensor, self.timeline)
+
+    def synchronize(self) -> None:
+        if not self.is_cpu:
+            self.module.synchronize(self.device)
+
+    def uuid(self, index: int | None = None) -> str | None:
+        """The identity by which NVML knows this device, or its sibling ``index``. Makes no context."""
+        if not self.has("get_device_properties"):
+            return None
+        uuid = getattr(self.module.get_device_properties(self.device if index is None else index), "uuid", None)
+        return None if uuid is None else bare_uuid(str(uuid))
+
+    def holdings(self) -> list[Holding]:
+        """What this process keeps on each device of this kind that it can see. Makes no context."""
+        if not self.has("memory_stats", "device_count"):
+            return []
+        holdings = []
+        for index in range(self.module.device_count()):
+            if (uuid := self.uuid(index)) is not None:
+                stats = self.module.memory_stats(index)
+                tensor_bytes = stats.get("allocated_bytes.all.current", 0)
+                # Tensors that were never allocated: this backend doesn't count.
+                allocations = stats.get("allocation.all.allocated") or (None if tensor_bytes else 0)
+                holdings.append(Holding(uuid, index, tensor_bytes, allocations))
+        return holdings
+
+
+def bare_uuid(uuid: str) -> str:
+    """NVML puts a prefix before a UUID, and torch doesn't."""
+    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
+
+
+def visible_among(uuids: list[str]) -> list[str]:
+    """Which of the machine's GPUs, given in NVML's order, ``CUDA_VISIBLE_DEVICES`` leaves to this process.
+
+    This is for a run on the CPU, where asking torch would initialise CUDA.
+    """
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return uuids
+    visible: list[str] = []
+    for word in map(str.strip, setting.split(",")):
+        if word.isdecimal():
+            matches = uuids[int(word) : int(word) + 1]
+        else:
+            matches = [uuid for uuid in uuids if word.startswith("GPU-") and uuid.startswith(bare_uuid(word))]
+        if len(matches) != 1:  # CUDA stops at an invalid entry...
+            break
+        if matches[0] in visible:  # ...and sees nothing at all after a repeated one
+            return []
+        visible += matches
+    return visible
+
+
+def torch_supports_gpus() -> bool:
+    """False for a CPU-only build of torch."""
+    return torch.version.cuda is not None or torch.accelerator.is_available()

@@ -1,0 +1,35 @@
+"""How the package speaks on the console."""
+
+import logging
+import warnings
+
+from lightning_gpu_tools.finding import Finding
+
+# Under Lightning's logger, so that it shows by default and is silenced along with Lightning.
+_log = logging.getLogger("lightning.pytorch.gpu_tools")
+
+
+class GPUToolsWarning(UserWarning):
+    """The category of this package's warnings."""
+
+
+def inform(text: str) -> None:
+    _log.info("%s", text)
+
+
+def warn(text: str) -> None:
+    # No line of the user's is to blame, so the warning names the package and quotes no source.
+    warnings.warn_explicit(text, GPUToolsWarning, filename="lightning_gpu_tools", lineno=0)
+
+
+def announce(finding: Finding) -> None:
+    """Say a finding as loudly as it deserves. An error is left to the exception that carries it."""
+    if finding.severity == "info":
+        inform(str(finding))
+    elif finding.severity == "warning":
+        warn(str(finding))
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """``1 GPU``, ``2 GPUs``."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

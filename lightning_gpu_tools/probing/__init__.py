@@ -1,0 +1,1 @@
+"""Runs steps to measure them, and puts state back."""

@@ -1,0 +1,130 @@
+"""Saves what a trial may change, and puts it back."""
+
+import random
+import sys
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.sizes import MiB
+
+# Larger than these, a container or a loose tensor is data, not state: it is not searched or copied.
+_LARGEST_SEARCHED_CONTAINER = 10_000
+_LARGEST_LOOSE_TENSOR_BYTES = 16 * MiB
+
+
+class Attributes:
+    """The attributes of some objects, the containers among them, and the random generators in those."""
+
+    def __init__(self, owners: Iterable[object]) -> None:
+        self.tensors: list[Tensor] = []
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._generators: list[tuple[Any, Any]] = []
+        self._seen: dict[int, Any] = {}  # kept alive, so that no id is used again
+        self.add(owners)
+
+    def add(self, owners: Iterable[object]) -> None:
+        """Save these too. Whatever was saved earlier stays as it was then."""
+        for owner in owners:
+            if hasattr(owner, "__dict__"):
+                self._save(vars(owner))
+
+    def _save(self, value: Any) -> None:
+        if isinstance(value, str | int | float | None) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, dict | list | set | deque | tuple):
+            if not isinstance(value, tuple):
+                self._containers.append((value, _contents(value)))
+            if len(value) <= _LARGEST_SEARCHED_CONTAINER:
+                for item in value.values() if isinstance(value, dict) else value:
+                    self._save(item)
+        elif (state := _generator_state(value)) is not None:
+            self._generators.append((value, state))
+
+    def restore(self) -> None:
+        for container, contents in self._containers:
+            current = _contents(container)
+            if len(current) == len(contents) and all(a is b for a, b in zip(current, contents, strict=True)):
+                continue
+            container.clear()
+            if isinstance(container, dict):
+                container.update(zip(contents[::2], contents[1::2], strict=True))
+            elif isinstance(container, set):
+                container.update(contents)
+            else:
+                container.extend(contents)
+        for generator, state in self._generators:
+            _set_generator_state(generator, state)
+
+
+class TensorValues:
+    """A model's parameters, buffers and small loose tensors, copied to the host so as to take no room on the card."""
+
+    def __init__(self, model: nn.Module, loose: Iterable[Tensor]) -> None:
+        tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers())}
+        tensors |= {
+            id(each): each for each in loose if each.numel() * each.element_size() <= _LARGEST_LOOSE_TENSOR_BYTES
+        }
+        self._saved = [
+            (each, each.data, each.detach().to("cpu", copy=True), each.requires_grad)
+            for each in tensors.values()
+            if each.is_leaf and not each.is_meta and each.layout is torch.strided and 0 not in each.stride()
+        ]
+
+    def restore(self) -> None:
+        for tensor, data, copy, requires_grad in self._saved:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.data = data.copy_(copy)
+                tensor.requires_grad, tensor.grad = requires_grad, None
+
+
+class RandomStreams:
+    """The global generators of Python, NumPy, torch and the device."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._python, self._torch = random.getstate(), torch.get_rng_state()
+        self._numpy = sys.modules["numpy"].random.get_state() if "numpy" in sys.modules else None
+        self._device = None
+        if accelerator.has("get_rng_state", "set_rng_state"):
+            self._device = accelerator.module.get_rng_state(accelerator.device)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        torch.set_rng_state(self._torch)
+        if self._numpy is not None:
+            sys.modules["numpy"].random.set_state(self._numpy)
+        if self._device is not None:
+            self._accelerator.module.set_rng_state(self._device, self._accelerator.device)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [each for pair in container.items() for each in pair] if isinstance(container, dict) else list(container)
+
+
+def _generator_state(value: Any) -> Any:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate()
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if type(value).__module__.startswith("numpy.random"):
+        if hasattr(value, "bit_generator"):
+            return value.bit_generator.state
+        return value.get_state() if hasattr(value, "get_state") else None
+    return None
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

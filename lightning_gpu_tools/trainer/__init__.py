@@ -1,0 +1,1 @@
+"""All that touches the Trainer: its loops, loaders, loggers and ranks."""

@@ -1,0 +1,139 @@
+"""What the package reads from Lightning's private attributes, and where it cuts into Lightning's loops.
+
+`rehearsal` drives those loops. No other module touches anything private to Lightning.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_gpu_tools.diagnosis.throughput import Phase
+from lightning_gpu_tools.diagnosis.time_left import Plan
+from lightning_gpu_tools.trainer.intercept import Action, intercept
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """``isinstance`` by name, since ``lightning.pytorch`` and ``pytorch_lightning`` have separate classes."""
+    return any(base.__name__ in class_names for base in type(instance).__mro__)
+
+
+def has_waiting_parent(trainer: Trainer) -> bool:
+    """Whether this process was spawned or forked by one that will get rank 0's results."""
+    return trainer.local_rank == 0 and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher", "_XLALauncher")
+
+
+def steps_logged(trainer: Trainer) -> int:
+    """The axis of ``self.log``, which is not ``global_step``. It moves on after the hooks of the step have run."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    return trainer.fit_loop._should_accumulate()
+
+
+def is_logging_step(trainer: Trainer) -> bool:
+    """The same on every rank, unlike Lightning's ``should_update_logs``, which also looks at ``should_stop``."""
+    interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    due = trainer.fast_dev_run or (interval and (steps_logged(trainer) + 1) % interval == 0)  # type: ignore[attr-defined]
+    return bool(due) and not is_accumulating(trainer)
+
+
+def step_fetches_own_batches(trainer: Trainer) -> bool:
+    """Whether ``training_step`` takes a ``dataloader_iter``."""
+    return is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
+
+
+def loader_source(trainer: Trainer, *, validation: bool = False) -> Any:
+    """Where loaders come from. Its ``instance`` is the module, the datamodule, or what was passed to ``fit``."""
+    return (trainer.fit_loop.epoch_loop.val_loop if validation else trainer.fit_loop)._data_source
+
+
+def adds_distributed_sampler(trainer: Trainer) -> bool:
+    return trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+
+
+def logged_hyperparameters(owner: object) -> Any:
+    """The copy of ``hparams`` that loggers are given."""
+    return getattr(owner, "_hparams_initial", {})
+
+
+def loss_scaler(trainer: Trainer) -> Any:
+    """The GradScaler of ``16-mixed``, or ``None``."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    timer: Any = next((each for each in trainer.callbacks if is_a(each, "Timer")), None)  # type: ignore[attr-defined]
+    validates = trainer.enable_validation
+    return Plan(
+        epoch=trainer.current_epoch,
+        batches_in_epoch=progress.current.ready,
+        batches_in_all=progress.total.ready,
+        global_step=trainer.global_step,
+        epoch_finished=epoch_finished,
+        batches_per_epoch=trainer.num_training_batches,
+        accumulation=trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
+        max_epochs=math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0,
+        max_steps=math.inf if trainer.max_steps == -1 else trainer.max_steps,
+        time_allowed_sec=timer.time_remaining() if timer else None,
+        validation_batches=sum(trainer.num_val_batches) if validates else 0,
+        validate_every_batches=trainer.val_check_batch if validates else None,
+        validate_every_epochs=trainer.check_val_every_n_epoch,
+        validate_every_sec=getattr(trainer, "_val_check_time_interval", None) if validates else None,
+    )
+
+
+def follow_phases(cleanup: ExitStack, trainer: Trainer, enter: Callable[[Phase], object]) -> None:
+    """Call ``enter`` at each change of phase.
+
+    The public hooks won't do. None fires before a fetch, and between any two of them lie other callbacks' hooks
+    and, under DDP, Lightning's own wait for the other ranks.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    fetching = partial(enter, Phase.DATA)
+    intercept(cleanup, loop, "on_run_start", before=fetching, after=partial(enter, Phase.EPOCH_START))
+    intercept(cleanup, loop, "_on_before_fetch", before=fetching)
+    intercept(
+        cleanup, trainer._logger_connector, "on_batch_start", before=lambda: trainer.training and enter(Phase.WORK)
+    )
+    intercept(cleanup, loop.val_loop, "run", before=partial(enter, Phase.VALIDATION))
+    intercept(cleanup, loop, "run", after=partial(enter, Phase.EPOCH_END))
+
+
+def after_epoch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` once the metrics of a training, validation or test epoch are final.
+
+    In a callback's own epoch-end hook they are not, and reading them there would freeze them too early.
+    """
+    intercept(cleanup, trainer._logger_connector, "on_epoch_end", after=action)
+
+
+def before_optimizers(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` when the model is on its device and ``configure_optimizers`` is about to run."""
+    intercept(cleanup, trainer.strategy, "setup_optimizers", before=action)
+
+
+def logged_accumulators(trainer: Trainer) -> list[Metric]:
+    """The running sums that ``self.log(..., on_epoch=True)`` keeps of plain tensors in training."""
+    return [each for each in trainer.fit_loop.epoch_loop._results.values() if each.is_tensor and each.meta.on_epoch]
+
+
+def logged_values(trainer: Trainer, *, on_step: bool) -> Iterator[tuple[str, Tensor]]:
+    """The values that ``self.log`` holds now. ``callback_metrics`` could start a collective, or wait for the GPU."""
+    results = trainer._results
+    if results is None:
+        return
+    for each in results.values():
+        if each.has_reset or not (each.meta.on_step if on_step else each.meta.on_epoch):
+            continue
+        value = each._forward_cache if on_step else each._computed
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1:
+            yield results._forked_name(each, on_step)[0], value

@@ -1,0 +1,31 @@
+"""Writes metrics to every logger of a Trainer."""
+
+from lightning.pytorch import Trainer
+
+from lightning_gpu_tools import notices
+
+
+class Publisher:
+    """Calls the loggers directly: ``self.log`` builds a device tensor for each value, and so waits for the GPU."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._failed_loggers: set[int] = set()
+        self._step = -1
+        self._keys_at_step: set[str] = set()
+
+    def publish(self, metrics: dict[str, float], step: int) -> None:
+        """Log each key that has no value at this step yet."""
+        if step != self._step:
+            self._step, self._keys_at_step = step, set()
+        new = {key: float(value) for key, value in metrics.items() if key not in self._keys_at_step}
+        if not new or not self._trainer.is_global_zero:
+            return
+        self._keys_at_step.update(new)
+        for logger in self._trainer.loggers:
+            try:
+                logger.log_metrics(dict(new), step=step)  # a copy, since some loggers write into it
+            except Exception as error:
+                if id(logger) not in self._failed_loggers:
+                    self._failed_loggers.add(id(logger))
+                    notices.warn(f"{type(logger).__name__} could not log GPU metrics: {error!r}. Training goes on.")

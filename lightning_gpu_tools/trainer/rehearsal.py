@@ -1,0 +1,92 @@
+"""Runs steps through Lightning's own loops before the fit, unseen by callbacks and loggers.
+
+So precision, clipping and manual optimization are as they will be. The caller saves and restores `stage_props`.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.trainer import call
+
+from lightning_gpu_tools.trainer import internals
+
+
+class Rehearsal:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Any = trainer
+        self._loop: Any = trainer.fit_loop.epoch_loop
+
+    def stage_props(self) -> list[object]:
+        """The objects of Lightning's whose attributes a rehearsal replaces."""
+        trainer, loop = self._trainer, self._loop
+        return [
+            *(trainer, trainer.state, trainer.strategy, trainer.precision_plugin, trainer._logger_connector),
+            *(trainer.fit_loop, internals.loader_source(trainer), loop, loop.val_loop),
+            *(loop.automatic_optimization, loop.manual_optimization),
+        ]
+
+    def begin(self, combined_loader: Any) -> None:
+        """Put stand-ins everywhere, and make optimizers that will be thrown away."""
+        trainer, loop = self._trainer, self._loop
+        trainer.callbacks, trainer.profiler = [], PassThroughProfiler()
+        trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+        trainer.strategy.model = trainer.lightning_module  # without DDP's wrapper, whose reducer keeps state
+        loop.batch_progress = type(loop.batch_progress)()
+        automatic, manual = loop.automatic_optimization, loop.manual_optimization
+        automatic.optim_progress = copy.deepcopy(automatic.optim_progress)
+        manual.optim_step_progress = copy.deepcopy(manual.optim_step_progress)
+        loop._results, loop.val_loop._results = type(loop._results)(True), type(loop._results)(False)
+        if (scaler := internals.loss_scaler(trainer)) is not None:
+            # At its usual first scale it would overflow and skip, and the optimizer's state would go uncounted.
+            trainer.precision_plugin.scaler = copy.deepcopy(scaler)
+            trainer.precision_plugin.scaler.load_state_dict(scaler.state_dict() | {"scale": 1.0})
+        # For estimated_stepping_batches, which would otherwise start the real loader. The schedule only has to last.
+        trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = combined_loader, 1_000_000
+        trainer.strategy.setup_optimizers(trainer)
+
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        trainer, loop = self._trainer, self._loop
+        trainer.training = True
+        batch = self._to_device(batch, 0)
+        trainer._logger_connector.on_batch_start(batch)
+        call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, batch_idx)
+        kwargs = loop._build_kwargs(OrderedDict(), batch, batch_idx)
+        with torch.enable_grad():
+            if trainer.lightning_module.automatic_optimization:
+                outputs = loop.automatic_optimization.run(trainer.optimizers[0], batch_idx, kwargs)
+            else:
+                outputs = loop.manual_optimization.run(kwargs)
+        call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
+        loop._results.batch = None
+
+    def validation_step(self, batch: Any, dataloader_idx: int | None) -> None:
+        """``dataloader_idx`` is ``None`` where there is one loader."""
+        trainer, loop = self._trainer, self._loop.val_loop
+        trainer.sanity_checking = True
+        call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+        loop._on_evaluation_model_eval()
+        try:
+            with torch.no_grad():
+                batch = self._to_device(batch, dataloader_idx or 0)
+                trainer._logger_connector.on_batch_start(batch, dataloader_idx)
+                kwargs = loop._build_kwargs(batch, 0, dataloader_idx)
+                arguments = loop._build_step_args_from_hook_kwargs(kwargs, "validation_step")
+                call._call_strategy_hook(trainer, "validation_step", *arguments)
+        finally:
+            loop._results.batch = None
+            loop._on_evaluation_model_train()
+
+    def _to_device(self, batch: Any, dataloader_idx: int) -> Any:
+        batch = self._trainer.precision_plugin.convert_input(batch)
+        batch = self._trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+        return call._call_strategy_hook(self._trainer, "batch_to_device", batch, dataloader_idx=dataloader_idx)
+
+    def forget_logs(self) -> None:
+        for results in (self._loop._results, self._loop.val_loop._results):
+            results.clear()
+            results.batch = None

@@ -1,0 +1,174 @@
+"""What the callbacks of one Trainer share during one run: a sampler, a step clock and an exchange between ranks."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.throughput import Phase
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.hardware.sampler import Sampler
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.exchange import Exchange
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.publisher import Publisher
+from lightning_gpu_tools.trainer.step_clock import StepClock
+
+
+class Peer(NamedTuple):
+    """One rank of the job."""
+
+    node: int
+    pid: int
+    gpu_uuid: str | None
+
+
+class Member:
+    """One callback's part in one run. It holds all the state of that run, so the callback itself holds none.
+
+    Attributes:
+        watches_only: Its failure costs one warning, and not the run.
+        decides: It may change training, so `conclude` runs on every rank and not on rank 0 alone.
+        cleanup: Closed when the run ends, however it ends.
+    """
+
+    watches_only = True
+    decides = False
+
+    def __init__(self, name: str, session: "Session", outcome: Outcome) -> None:
+        self.name, self.session, self.outcome = name, session, outcome
+        self.trainer = session.trainer
+        self.cleanup = ExitStack()
+        self.failed = False
+        self._said: set[str] = set()
+
+    def join(self) -> None:
+        """The run is being set up. The model is not on its device yet."""
+
+    def start_training(self) -> None:
+        """The first training batch is about to be fetched."""
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        """A training batch is on the device."""
+
+    def after_batch(self) -> None:
+        """The work of a training batch is in the device's queue."""
+
+    def read(self, final: bool) -> Any:
+        """This rank's JSON-able reading for a report; never ``None``. ``final`` is the last of the fit."""
+        return {}
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        """Judge the readings of all ranks, and return the metrics to log."""
+        return {}
+
+    def attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run some of this member's work. If a watcher fails, it says so once and does nothing from then on."""
+        if self.failed:
+            return None
+        try:
+            return action(*args)
+        except Exception as error:
+            if isinstance(error, GPUToolsError | Warning) or not self.watches_only:
+                raise  # meant to end the run; a Warning is raised only where the user has asked for that
+            self.failed = True
+            where = f" on rank {self.trainer.global_rank}" if self.trainer.world_size > 1 else ""
+            notices.warn(f"{self.name} has stopped watching{where}, after {error!r}. Training goes on.")
+            return None
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said and self.trainer.is_global_zero:
+            self._said.add(text)
+            notices.inform(f"{self.name}: {text}")
+
+
+class Session:
+    """The members of one run, and what they share. The first member's callback passes Lightning's hooks on."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.members: list[Member] = []
+        self.accelerator = Accelerator(trainer.strategy.root_device)
+        self.sampler = Sampler()
+        self.exchange = Exchange(trainer)
+        me = Peer(trainer.node_rank, os.getpid(), self.accelerator.uuid())
+        self.peers = [Peer(*fields) for fields in self.exchange.all_gather(me)]
+        self.epoch_finished = False
+        self._clock: StepClock | None = None
+        self._publisher = Publisher(trainer)
+        self._unreported_batches = self._missed_a_report = False
+        if self.exchange.size != trainer.world_size and trainer.is_global_zero:
+            notices.warn(f"{type(trainer.strategy).__name__} hides the other ranks: GPU metrics cover rank 0 alone.")
+
+    def clock(self, member: Member) -> StepClock:
+        """The step clock. It starts, at the first asker's risk, only if some member asks for it."""
+        if self._clock is None:
+            clock = self._clock = StepClock(self.accelerator.timeline)
+            self._enter_phase = partial(member.attempt, clock.enter)
+            internals.follow_phases(member.cleanup, self.trainer, self._enter_phase)
+        return self._clock
+
+    def start_training(self) -> None:
+        for member in self.members:
+            member.attempt(member.start_training)
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        self.epoch_finished = False
+        for member in self.members:
+            member.attempt(member.before_batch, batch, batch_idx)
+
+    def after_batch(self) -> None:
+        self._unreported_batches = True
+        for member in self.members:
+            member.attempt(member.after_batch)
+        if internals.is_logging_step(self.trainer):
+            self._report(internals.steps_logged(self.trainer))
+
+    def saving_checkpoint(self) -> None:
+        # One that follows a validation or an epoch is part of what those cost.
+        if self._clock is not None and self._clock.phase is Phase.WORK:
+            self._enter_phase(Phase.CHECKPOINT)
+
+    def end_epoch(self) -> None:
+        self.epoch_finished = True
+        if self._unreported_batches:
+            self._report(internals.steps_logged(self.trainer) - 1)
+
+    def end_training(self) -> None:
+        self._report(internals.steps_logged(self.trainer) - 1, final=True)
+
+    def confer(self, members: Sequence[Member], *, final: bool = False) -> dict[str, float]:
+        """One exchange for all these members. Every rank attends it, whether or not its members still work."""
+        own = [member.attempt(member.read, final) for member in members]
+        by_rank = self.exchange.all_gather(own) if any(each.decides for each in members) else self._gather(own)
+        metrics: dict[str, float] = {}
+        for member, readings in zip(members, zip(*by_rank or (), strict=True), strict=False):
+            if None not in readings and (member.decides or self.exchange.rank == 0):
+                metrics |= member.attempt(member.conclude, list(readings), final) or {}
+        return metrics
+
+    def _gather(self, own: list[Any]) -> list[Any] | None:
+        try:
+            return self.exchange.gather(own)
+        except Exception as error:
+            if not self._missed_a_report:
+                self._missed_a_report = True
+                notices.warn(f"A report of GPU metrics was dropped: {error} Training goes on.")
+            return None
+
+    def _report(self, step: int, *, final: bool = False) -> None:
+        self._unreported_batches = False
+        self._publisher.publish(self.confer(self.members, final=final), max(step, 0))
+
+    def close(self) -> None:
+        """Undo all that the members set up. No rank is asked anything, so this is safe after an exception."""
+        with ExitStack() as stack:
+            for member in self.members:
+                stack.callback(member.outcome.write_home)
+                stack.push(member.cleanup)
+            self.members = []

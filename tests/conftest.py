@@ -1,0 +1,112 @@
+"""Behaviour tests take the `device` or `gpu` fixture, and so run on CUDA where there is one, else on the simulation."""
+
+import gc
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import devices, simgpu
+from tests.ranks import run_ranks
+
+HAS_CUDA = torch.cuda.is_available()
+GPU = devices.CUDA() if HAS_CUDA else devices.SimulatedGPU()
+_MISSING_COMPILER = simgpu.missing_compiler()
+
+
+def pytest_report_header():
+    return f"GPU under test: {torch.cuda.get_device_name() if HAS_CUDA else 'simulated'}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _installed_machine():
+    """The simulation must be in place before the process's first backward pass."""
+    torch.set_num_threads(1)
+    if HAS_CUDA or _MISSING_COMPILER:
+        yield None
+        return
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    folder = Path(tempfile.mkdtemp(prefix="simgpu-"))
+    machine = simgpu.Machine.create(folder)
+    simgpu.install(machine)
+    yield machine
+    simgpu.device.stop()
+    shutil.rmtree(folder)
+
+
+def _require_simulation():
+    if HAS_CUDA:
+        pytest.skip("this plants a condition in the simulated GPU, which can't run beside a real one")
+    if _MISSING_COMPILER:
+        reason = f"the simulated GPU needs {_MISSING_COMPILER}, which is not installed"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate(_installed_machine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()  # Lightning leaves its seed and its ports there
+    os.environ.update(environment)
+    if _installed_machine is not None:
+        _installed_machine.reset()
+        simgpu.device.refresh()
+
+
+@pytest.fixture(params=["cpu", GPU.name])
+def device(request):
+    return devices.CPU() if request.param == "cpu" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def gpu():
+    if not HAS_CUDA:
+        _require_simulation()
+    GPU.module.synchronize()
+    if GPU.module.memory_stats(0).get("allocated_bytes.all.current"):
+        gc.collect()
+    GPU.module.empty_cache()
+    return GPU
+
+
+@pytest.fixture
+def machine(_installed_machine, request):
+    """This process's simulated machine, with two GPUs of 512 MiB. The test runs on the first."""
+    _require_simulation()
+    request.getfixturevalue("gpu")
+    return _installed_machine
+
+
+@pytest.fixture
+def new_machine(tmp_path):
+    """Makes a simulated machine for `run_ranks`."""
+    _require_simulation()
+    return lambda gpus=2: simgpu.Machine.create(tempfile.mkdtemp(dir=tmp_path), gpus)
+
+
+@pytest.fixture
+def on_ranks(device, request):
+    """Runs `function(device, *args)` on each rank of a real DDP job on this kind of device."""
+
+    def run(function, *args, ranks=2):
+        machines = [request.getfixturevalue("new_machine")(ranks)] if device.name == "simgpu" else []
+        return run_ranks(function, device, *args, ranks=ranks, machines=machines)
+
+    return run
+
+
+@pytest.fixture
+def said():
+    """The lines that the package prints."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger = logging.getLogger("lightning.pytorch.gpu_tools")
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)

@@ -1,0 +1,66 @@
+"""Runs a function in new processes, as the ranks of one job, the way torchrun or SLURM would start them."""
+
+import multiprocessing
+import os
+import socket
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import torch
+
+from tests import simgpu
+
+_TIMEOUT_SEC = 120
+
+# Forked from a server that has imported everything and run nothing, a rank starts in a fraction of a second.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "lightning_gpu_tools.callbacks", "tests.support", "tests.devices"])
+
+
+def run_ranks(function, *args, ranks=2, nodes=1, machines=(), env=None, pid_offset=0):
+    """Returns what `function(*args)` returned on each rank. `machines` has a simulated machine for each node."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    processes, pipes = [], []
+    for rank in range(ranks):
+        node, local_rank = divmod(rank, ranks // nodes)
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_RANK": node, "LOCAL_RANK": local_rank}
+        environment = {**(job if ranks > 1 else {}), **(env or {})}
+        machine = machines[node] if machines else None
+        receiver, sender = _context.Pipe(duplex=False)
+        processes.append(
+            _context.Process(target=_rank, args=(sender, environment, machine, pid_offset, function, args))
+        )
+        processes[-1].start()
+        sender.close()
+        pipes.append(receiver)
+    try:
+        results = {}
+        while len(results) < ranks:
+            ready = wait([pipe for rank, pipe in enumerate(pipes) if rank not in results], _TIMEOUT_SEC)
+            assert ready, f"the ranks hang; only {sorted(results)} have finished"
+            failure, result = ready[0].recv()
+            assert failure is None, f"rank {pipes.index(ready[0])} failed:\n{failure}"
+            results[pipes.index(ready[0])] = result
+        return [results[rank] for rank in range(ranks)]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _rank(pipe, environment, machine, pid_offset, function, args):
+    try:
+        multiprocessing.set_start_method("fork", force=True)  # as in a user's process, for loader workers
+        os.environ.pop("SIMGPU_MACHINE", None)
+        os.environ.update({name: str(value) for name, value in environment.items()})
+        warnings.filterwarnings("error", ".*has stopped watching")
+        torch.set_num_threads(1)
+        if machine is not None:
+            simgpu.install(machine, pid_offset=pid_offset)
+        pipe.send((None, function(*args)))
+    except BaseException:
+        pipe.send((traceback.format_exc(), None))
+    multiprocessing.parent_process().join()  # the others may still need this rank's store

@@ -1,0 +1,156 @@
+"""A small model, a logger that remembers, and a quiet Trainer."""
+
+from collections import defaultdict
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_gpu_tools import (
+    GPUParticipationChecker,
+    GPUUtilizationMonitor,
+    MemoryAwareBatchSizeFinder,
+    NaNGuard,
+    ThroughputMeter,
+)
+
+MiB = 1 << 20
+FEATURES = 8
+
+
+def watchers():
+    return [ThroughputMeter(), GPUUtilizationMonitor(), NaNGuard("warn"), GPUParticipationChecker()]
+
+
+def all_five():
+    finder = MemoryAwareBatchSizeFinder(max_batch_size=8)
+    return [finder, ThroughputMeter(), GPUUtilizationMonitor(), NaNGuard("skip"), GPUParticipationChecker()]
+
+
+def regression_data(samples):
+    generator = torch.Generator().manual_seed(1)
+    return TensorDataset(torch.randn(samples, FEATURES, generator=generator), torch.randn(samples, generator=generator))
+
+
+class Regressor(LightningModule):
+    """Has all that a careless callback could disturb: BatchNorm, dropout, Adam, and shuffled data."""
+
+    def __init__(self, batch_size=4, samples=64):
+        super().__init__()
+        torch.manual_seed(0)
+        self.batch_size, self.samples = batch_size, samples
+        self.net = nn.Sequential(nn.Linear(FEATURES, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 1))
+
+    def loss(self, batch):
+        inputs, targets = batch
+        return (self.net(inputs).squeeze(1) - targets).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("train_loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+    def train_dataloader(self):
+        return DataLoader(regression_data(self.samples), batch_size=self.batch_size, shuffle=True)
+
+
+class ValidatedRegressor(Regressor):
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    def val_dataloader(self):
+        return DataLoader(regression_data(16), batch_size=self.batch_size)
+
+
+class Working(Regressor):
+    """Each step keeps the device busy for a while."""
+
+    def __init__(self, device, work_sec, **kwargs):
+        super().__init__(**kwargs)
+        self.test_device, self.work_sec = device, work_sec
+
+    def training_step(self, batch, batch_idx):
+        self.test_device.work(self.work_sec)
+        return self.loss(batch)
+
+
+class Recorder(Logger):
+    name, version = "recorder", 0
+
+    def __init__(self):
+        super().__init__()
+        self.series = defaultdict(list)
+
+    def log_metrics(self, metrics, step=None):
+        for key, value in metrics.items():
+            self.series[key].append((step, value))
+
+    def log_hyperparams(self, params):
+        self.hyperparameters = dict(params)
+
+    def steps(self, key):
+        return [step for step, _ in self.series.get(key, [])]
+
+    def values(self, key):
+        assert key in self.series, f"{key} is not among {sorted(self.series)}"
+        return [value for _, value in self.series[key]]
+
+
+class AtBatch(Callback):
+    """Calls `action(trainer)` as the batch with this index starts."""
+
+    def __init__(self, batch_idx, action):
+        self.batch_idx, self.action = batch_idx, action
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if batch_idx == self.batch_idx:
+            self.action(trainer)
+
+
+def make_trainer(device, callbacks=(), *, ranks=1, **kwargs):
+    defaults = {
+        "logger": Recorder(),
+        "max_epochs": 1,
+        "log_every_n_steps": 4,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return Trainer(callbacks=list(callbacks), **{**device.trainer_args(ranks), **defaults, **kwargs})
+
+
+def fit(device, model, callbacks=(), loader=None, **kwargs):
+    trainer = make_trainer(device, callbacks, **kwargs)
+    trainer.fit(model, loader)
+    return trainer
+
+
+def training_state(trainer):
+    """Weights, buffers and optimizer state as bytes, so that == compares bit for bit."""
+    tensors = dict(trainer.lightning_module.state_dict())
+    for number, optimizer in enumerate(trainer.optimizers):
+        for index, state in optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer{number}.{index}.{name}": value for name, value in state.items()}
+    return {name: bytes(value.cpu().reshape(-1).view(torch.uint8).tolist()) for name, value in tensors.items()}
+
+
+def codes(callback):
+    return [finding.code for finding in callback.findings]
+
+
+def waits_in_steps(gpu, model, callbacks, **kwargs):
+    """How often the host waits for the device, from the first batch to the end of the last."""
+    counts = []
+
+    class Counter(Callback):
+        def on_train_batch_end(self, *_):
+            counts.append(waits.count())
+
+    with gpu.counting_waits() as waits:
+        fit(gpu, model, [*callbacks, Counter()], **kwargs)
+    return counts[-1] - counts[0]
