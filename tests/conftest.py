@@ -26,6 +26,7 @@ def pytest_report_header():
 def _installed_machine():
     """The simulation must be in place before the process's first backward pass."""
     torch.set_num_threads(1)
+    gc.freeze()  # the finder collects garbage after each trial; spare it the walk through torch's own objects
     if HAS_CUDA or _MISSING_COMPILER:
         yield None
         return

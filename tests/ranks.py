@@ -1,5 +1,6 @@
 """Runs a function in new processes, as the ranks of one job, the way torchrun or SLURM would start them."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -11,7 +12,7 @@ import torch
 
 from tests import simgpu
 
-_TIMEOUT_SEC = 120
+_TIMEOUT_SEC = 90
 
 # Forked from a server that has imported everything and run nothing, a rank starts in a fraction of a second.
 _context = multiprocessing.get_context("forkserver")
@@ -58,6 +59,7 @@ def _rank(pipe, environment, machine, pid_offset, function, args):
         os.environ.update({name: str(value) for name, value in environment.items()})
         warnings.filterwarnings("error", ".*has stopped watching")
         torch.set_num_threads(1)
+        gc.freeze()
         if machine is not None:
             simgpu.install(machine, pid_offset=pid_offset)
         pipe.send((None, function(*args)))

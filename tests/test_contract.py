@@ -23,6 +23,7 @@ from lightning_gpu_tools import (
     ThroughputMeter,
 )
 from tests import simgpu
+from tests.devices import CPU
 from tests.support import (
     AtBatch,
     Recorder,
@@ -121,7 +122,7 @@ def test_it_resumes_from_a_checkpoint(device, kind, callbacks, assert_worked, tm
     assert_worked(first.logger)
     torch.load(tmp_path / "saved.ckpt", weights_only=True)
     second = make_trainer(
-        device, [*CALLBACKS[kind][0](), ModelCheckpoint(tmp_path)], max_epochs=2, enable_checkpointing=True
+        device, [*CALLBACKS[kind][0](), ModelCheckpoint(tmp_path, "saved")], max_epochs=2, enable_checkpointing=True
     )
     second.fit(Regressor(), ckpt_path=tmp_path / "saved.ckpt")
     assert second.global_step == 2 * first.global_step
@@ -271,14 +272,14 @@ def test_the_callbacks_share_one_sampler(device):
     assert threads == ["lightning-gpu-tools-sampler"]
 
 
-def test_a_running_trainer_pickles_without_the_wrappers(device):
-    copies = []
+def _pickle_trainer(trainer):
+    loop = pickle.loads(pickle.dumps(trainer)).fit_loop.epoch_loop
+    trainer.copy_has_plain_method = loop.run == type(loop).run.__get__(loop)
 
-    def copy_loop_method(trainer):
-        copies.append(copy.copy(vars(trainer.fit_loop.epoch_loop)["run"]))
 
-    trainer = fit(device, Regressor(), [*watchers(), AtBatch(3, copy_loop_method)])
-    assert copies == [trainer.fit_loop.epoch_loop.run]
+def test_a_running_trainer_pickles_without_the_wrappers():
+    trainer = fit(CPU(), Regressor(), [*watchers(), AtBatch(0, _pickle_trainer)])
+    assert trainer.copy_has_plain_method
 
 
 @pytest.mark.parametrize("callback", [NaNGuard, MemoryAwareBatchSizeFinder])

@@ -120,11 +120,14 @@ class _Finder(Member):
 
     def _search(self, setting: BatchSizeSetting, memory: DeviceMemory) -> BatchSizeResult:
         callback = self._callback
-        search = Search(callback.min_batch_size, callback.max_batch_size)
+        # All ranks must try the same sizes, even if they were given different bounds.
+        bounds = self.session.exchange.all_gather([callback.min_batch_size, callback.max_batch_size])
+        smallest, largest = max(low for low, _ in bounds), min((high for _, high in bounds if high), default=None)
+        search = Search(smallest, largest)
         outcomes: list[TrialOutcome] = []
         try:
             with Sandbox(self.trainer, self.session.accelerator, setting, self.say_once) as sandbox:
-                samples = sandbox.prepare(search.next_size() or callback.min_batch_size)
+                samples = sandbox.prepare(search.next_size() or smallest)
                 for rank_samples in filter(None, self.session.exchange.all_gather(samples)):
                     self._bound_by_dataset(search, rank_samples)
                 trials = MemoryTrials(self, sandbox, memory, callback.ceiling, callback.host_ceiling)
@@ -156,10 +159,8 @@ class _Finder(Member):
             raise GPUToolsError(f"A trial at batch size {size} failed with {error!r}. {advice}") from error
 
     def _bound_by_dataset(self, search: Search, samples: int) -> None:
-        if samples < self._callback.min_batch_size:
-            raise GPUToolsError(
-                f"min_batch_size={self._callback.min_batch_size} is more than the {samples} samples that a rank has."
-            )
+        if samples < search.smallest:
+            raise GPUToolsError(f"min_batch_size={search.smallest} is more than the {samples} samples that a rank has.")
         search.bound_by_dataset(samples)
 
     def _had_full_batch(self, outcome: TrialOutcome, earlier: list[TrialOutcome], search: Search) -> bool:

@@ -76,7 +76,7 @@ class Search:
     """Feed it each measurement, and ask for the next size until there is none."""
 
     def __init__(self, smallest: int, largest: int | None) -> None:
-        self._smallest = smallest
+        self.smallest = smallest
         self._largest = math.inf if largest is None else largest
         self._bound: Limit = "max_batch_size"
         self.measurements: list[Measurement] = []
@@ -93,8 +93,8 @@ class Search:
         best, too_large = self.best, self._smallest_too_large()
         if best is None:
             if too_large is None:  # BatchNorm refuses a batch of one
-                return int(min(max(self._smallest, 2), self._largest))
-            return self._smallest if too_large.batch_size > self._smallest else None
+                return int(min(max(self.smallest, 2), self._largest))
+            return self.smallest if too_large.batch_size > self.smallest else None
         if len(self.measurements) >= _MOST_TRIALS:
             return None
         size = int(min(self._prediction()[0], self._largest))

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from lightning_gpu_tools.finding import Finding
-from lightning_gpu_tools.sizes import Ceiling, format_bytes
+from lightning_gpu_tools.sizes import format_bytes
 
 MemoryKind = Literal["device-memory", "host-memory"]
 
 
 class Usage(NamedTuple):
-    """One process's use of one pool of memory: a card, a node's RAM, or its ``/dev/shm``."""
+    """One process's use of one pool of memory: a card, a node's RAM, or its ``/dev/shm``.
+
+    It carries its ceiling, so that all ranks reach the same verdict even if they were given different ones.
+    """
 
     pool: str
     total_bytes: int
@@ -19,6 +22,8 @@ class Usage(NamedTuple):
     idle_bytes: int
     floor_bytes: int  # what doesn't grow with the batch: weights, gradients and optimizer state
     peak_bytes: int
+    ceiling_share: float | None = None
+    ceiling_bytes: int | None = None
 
 
 class Gauge(NamedTuple):
@@ -33,9 +38,7 @@ class Gauge(NamedTuple):
     fatal_bytes: int | None = None  # past this nothing raises: the kernel kills
 
 
-def gauges(
-    kind: MemoryKind, name: str, ranks: Sequence[Usage], ceiling: Ceiling, *, per_process: bool, fatal: bool
-) -> list[Gauge]:
+def gauges(kind: MemoryKind, name: str, ranks: Sequence[Usage], *, per_process: bool, fatal: bool) -> list[Gauge]:
     """A share bounds the whole pool. A size bounds each process or the whole job, and the pool still bounds that."""
     pools = defaultdict(list)
     for usage in ranks:
@@ -51,15 +54,15 @@ def gauges(
                 name,
                 used_bytes=others_bytes + peak_bytes,
                 floor_bytes=others_bytes + floor_bytes,
-                ceiling_bytes=int(total_bytes * (ceiling.share or 1.0)),
+                ceiling_bytes=int(total_bytes * min(each.ceiling_share or 1.0 for each in sharers)),
                 others_bytes=max(0, others_bytes),
                 fatal_bytes=total_bytes if fatal else None,
             )
         )
-        if ceiling.size_bytes is not None:
-            for bounded in [[each] for each in sharers] if per_process else [sharers]:
+        for bounded in [[each] for each in sharers] if per_process else [sharers]:
+            if sizes := [each.ceiling_bytes for each in bounded if each.ceiling_bytes]:
                 _, floor_bytes, peak_bytes = _sums(bounded)
-                result.append(Gauge(kind, name, peak_bytes, floor_bytes, ceiling.size_bytes))
+                result.append(Gauge(kind, name, peak_bytes, floor_bytes, min(sizes)))
     return result
 
 

@@ -62,15 +62,20 @@ def seconds_left(plan: Plan, pace: Pace) -> float | None:
 
 def _batches_left(plan: Plan) -> float:
     by_epochs = (plan.max_epochs - plan.epoch) * plan.batches_per_epoch - plan.batches_in_epoch
-    steps = plan.max_steps - plan.global_step
+    return max(0.0, min(by_epochs, _batches_for_steps(plan, max(0.0, plan.max_steps - plan.global_step))))
+
+
+def _batches_for_steps(plan: Plan, steps: float) -> float:
+    if not 0 < steps < math.inf:
+        return steps
     if plan.accumulation is None:
-        batches_per_step = plan.batches_in_all / plan.global_step if plan.global_step else math.inf
-    elif math.isinf(plan.batches_per_epoch):
-        batches_per_step = plan.accumulation
-    else:  # an epoch's last step may be short
-        batches_per_step = plan.batches_per_epoch / math.ceil(plan.batches_per_epoch / plan.accumulation)
-    left = max(0.0, min(by_epochs, steps * batches_per_step if steps > 0 else 0))
-    return left if math.isinf(left) else round(left)
+        return round(steps * plan.batches_in_all / plan.global_step) if plan.global_step else math.inf
+    if math.isinf(plan.batches_per_epoch):
+        return steps * plan.accumulation
+    # An epoch's last step may be short.
+    steps_per_epoch = math.ceil(plan.batches_per_epoch / plan.accumulation)
+    epochs, more_steps = divmod(math.ceil(plan.batches_in_epoch / plan.accumulation) + steps, steps_per_epoch)
+    return epochs * plan.batches_per_epoch + more_steps * plan.accumulation - plan.batches_in_epoch
 
 
 def _validations_left(plan: Plan, batches_left: float) -> float:

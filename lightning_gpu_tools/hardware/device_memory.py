@@ -65,7 +65,7 @@ class DeviceMemory(Protocol):
     def overhead_bytes(self) -> int | None:
         """What this process holds besides `held_bytes`: its context. ``None`` if unknown."""
 
-    def watch_peak(self, cap_bytes: int) -> AbstractContextManager[Peak]:
+    def watch_peak(self, cap_bytes: int | None) -> AbstractContextManager[Peak]:
         """Measure what runs in the block. Where possible, allocations past ``cap_bytes`` fail."""
 
 
@@ -107,7 +107,7 @@ class CardMemory:
         return max(0, min(unexplained_bytes, own[0].used_bytes))  # the driver doesn't list every process
 
     @contextmanager
-    def watch_peak(self, cap_bytes: int) -> Iterator[Peak]:
+    def watch_peak(self, cap_bytes: int | None) -> Iterator[Peak]:
         peak, retries = Peak(), self._statistic("num_alloc_retries")
         self._module.reset_peak_memory_stats(self._device)
         try:
@@ -119,8 +119,9 @@ class CardMemory:
             self._module.reset_peak_memory_stats(self._device)
 
     @contextmanager
-    def _capped(self, cap_bytes: int) -> Iterator[None]:
-        if not self._accelerator.has("get_per_process_memory_fraction", "set_per_process_memory_fraction"):
+    def _capped(self, cap_bytes: int | None) -> Iterator[None]:
+        can_cap = self._accelerator.has("get_per_process_memory_fraction", "set_per_process_memory_fraction")
+        if cap_bytes is None or not can_cap:
             yield
             return
         users_cap = self._module.get_per_process_memory_fraction(self._device)
@@ -158,7 +159,7 @@ class ResidentMemory:
         return 0
 
     @contextmanager
-    def watch_peak(self, cap_bytes: int) -> Iterator[Peak]:
+    def watch_peak(self, cap_bytes: int | None) -> Iterator[Peak]:
         peak, done, process = Peak(self.held_bytes()), threading.Event(), psutil.Process()
         earlier_record_bytes = _highest_ever_resident_bytes()
 

@@ -8,8 +8,9 @@ Action = Callable[[], object]
 
 
 class _Intercepted:
-    def __init__(self, method: Callable[..., Any], before: Action | None, after: Action | None) -> None:
-        self.__wrapped__, self._before, self._after = method, before, after
+    def __init__(self, owner: object, name: str, before: Action | None, after: Action | None) -> None:
+        self.__wrapped__, self._place = getattr(owner, name), (owner, name)
+        self._before, self._after = before, after
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._before is not None:
@@ -21,16 +22,16 @@ class _Intercepted:
 
     def __reduce__(self) -> Any:
         # A running Trainer gets pickled, with a dataset that refers to it for one. The copy has the plain method.
-        return self.__wrapped__.__reduce__()
+        return getattr, self._place
 
 
 def intercept(
     cleanup: ExitStack, owner: object, name: str, *, before: Action | None = None, after: Action | None = None
 ) -> None:
     """Wrap ``owner.name`` on this one object, until ``cleanup`` is closed."""
-    attributes, method = vars(owner), getattr(owner, name)
+    attributes = vars(owner)
     if name in attributes:
-        cleanup.callback(attributes.__setitem__, name, method)
+        cleanup.callback(attributes.__setitem__, name, attributes[name])
     else:
         cleanup.callback(attributes.pop, name, None)
-    attributes[name] = _Intercepted(method, before, after)
+    attributes[name] = _Intercepted(owner, name, before, after)

@@ -18,7 +18,7 @@ QUEUE_SEC = 0.25  # how far the host may run ahead before a launch holds it
 _PUBLISH_INTERVAL_SEC = 0.05
 
 contexts = set()  # the devices on which this process has made a context
-_stopping = threading.Event()
+_stopping, _publishing = threading.Event(), threading.Lock()
 
 
 class Card(ctypes.Structure):
@@ -33,8 +33,9 @@ class Card(ctypes.Structure):
 
 
 def start(machine, waste, pid):
-    global _machine, _order, _native, _cards, _pid, _driver
+    global _machine, _order, _native, _cards, _pid, _driver, _histories
     _machine, _order, _pid = machine, machine.visible(), pid
+    _histories = [deque([(time.monotonic(), 0.0)], maxlen=5) for _ in _order]
     _native = ctypes.CDLL(str(library("device.cpp")))
     _native.simgpu_cards.restype = ctypes.POINTER(Card)
     _native.simgpu_launch.argtypes = [ctypes.c_int, ctypes.c_double]
@@ -44,7 +45,7 @@ def start(machine, waste, pid):
     torch.utils.rename_privateuse1_backend("simgpu")
     torch._register_device_module("simgpu", sys.modules[__name__])
     refresh()
-    _driver = threading.Thread(target=_publish, daemon=True, name="simgpu-driver")
+    _driver = threading.Thread(target=_drive, daemon=True, name="simgpu-driver")
     _driver.start()
     atexit.register(stop)
 
@@ -62,21 +63,27 @@ def refresh():
         _cards[index].outside = _machine.bytes_held_by_others(gpu, _pid) + CONTEXT_BYTES
 
 
-def _publish():
-    """Tell the machine this process's memory, and its busy share of the last 200 ms."""
-    history = [deque(maxlen=5) for _ in _order]
+def _drive():
     while not _stopping.wait(_PUBLISH_INTERVAL_SEC):
         refresh()
-        for index, gpu in enumerate(_order):
+        for index, history in enumerate(_histories):
             state, now = _cards[index], time.monotonic()
-            history[index].append((now, state.busy_total - max(0.0, state.busy_until - now)))
-            (then, done_before), (_, done) = history[index][0], history[index][-1]
+            history.append((now, state.busy_total - max(0.0, state.busy_until - now)))
+        _publish()
+    for gpu in _order:
+        _machine.vacate(gpu, _pid)
+
+
+def _publish():
+    """Tell the machine this process's memory, and its busy share of the last 200 ms."""
+    with _publishing:
+        for index, gpu in enumerate(_order):
+            state, history = _cards[index], _histories[index]
+            (then, done_before), (now, done) = history[0], history[-1]
             if state.reserved or state.busy_total or state.touched or index in contexts:
                 contexts.add(index)
                 busy_pct = max(0, round(100 * (done - done_before) / max(now - then, _PUBLISH_INTERVAL_SEC)))
                 _machine.occupy(gpu, _pid, state.reserved + CONTEXT_BYTES, busy_pct)
-    for gpu in _order:
-        _machine.vacate(gpu, _pid)
 
 
 def card(device=None):
@@ -105,7 +112,11 @@ def _with_context(device):
 
 Event = torch.Event
 current_device = torch.accelerator.current_device_index
-empty_cache = torch.accelerator.empty_cache
+
+
+def empty_cache():
+    torch.accelerator.empty_cache()
+    _publish()  # as on a real card, other processes see the freed memory at once
 
 
 def is_available():

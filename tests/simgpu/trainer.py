@@ -84,7 +84,12 @@ class SimCollectives(dist.ProcessGroup):
 
     def allreduce(self, tensors, opts=None):
         operation = opts.reduceOp if opts else dist.ReduceOp.SUM
-        return self._run(tensors, [], lambda sent, _: self._gloo.allreduce(sent, _reducing(operation)))
+        averages = operation == dist.ReduceOp.AVG  # NCCL averages integers too; gloo doesn't
+        options = _reducing(dist.ReduceOp.SUM if averages else operation)
+        work = self._run(tensors, [], lambda sent, _: self._gloo.allreduce(sent, options))
+        for tensor in tensors if averages else ():
+            tensor.detach().copy_(tensor / self.size())
+        return work
 
     def broadcast(self, tensors, opts):
         return self._run(tensors, [], lambda sent, _: self._gloo.broadcast(sent, opts))

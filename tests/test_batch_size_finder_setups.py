@@ -1,0 +1,263 @@
+"""MemoryAwareBatchSizeFinder: wherever the size lives, it is applied, and the search leaves no trace."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import MeanMetric
+
+from lightning_gpu_tools import GPUToolsError, MemoryAwareBatchSizeFinder
+from tests.devices import CPU
+from tests.ranks import run_ranks
+from tests.support import Regressor, ValidatedRegressor, fit, make_trainer, regression_data, training_state
+
+
+class BatchSizes(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.seen.append(len(batch[0]))
+
+
+class Data(LightningDataModule):
+    def __init__(self, per_device=4):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return DataLoader(regression_data(64), batch_size=self.hparams.per_device)
+
+
+def test_the_size_in_a_datamodules_hparams(device):
+    finder, sizes = MemoryAwareBatchSizeFinder(max_batch_size=25, batch_arg_name="per_device"), BatchSizes()
+    trainer = fit(device, Regressor(), [finder, sizes], Data())
+    assert sizes.seen == [25, 25, 14]
+    assert (finder.result.limited_by, finder.result.trials[-1].batch_size) == ("max_batch_size", 25)
+    assert trainer.logger.hyperparameters == {"per_device": 25}
+
+
+def _passed_loader(device, ranks):
+    finder, sizes, loader = MemoryAwareBatchSizeFinder(), BatchSizes(), DataLoader(regression_data(50), batch_size=4)
+    fit(device, Regressor(), [finder, sizes], loader, ranks=ranks)
+    return sizes.seen, finder.result.limited_by, loader.batch_size
+
+
+def test_a_loader_passed_to_fit_is_bounded_by_its_dataset(device):
+    assert _passed_loader(device, 1) == ([50], "dataset", 4)
+
+
+def test_a_loader_passed_to_fit_under_ddp(on_ranks):
+    assert on_ranks(_passed_loader, 2) == [([25], "dataset", 4)] * 2
+
+
+def test_a_stream_without_a_length_is_bounded_by_what_it_gives(device):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(regression_data(50))
+
+    finder, sizes = MemoryAwareBatchSizeFinder(), BatchSizes()
+    fit(device, Regressor(), [finder, sizes], DataLoader(Stream(), batch_size=4, drop_last=True))
+    assert (sizes.seen, finder.result.limited_by) == ([50], "dataset")
+
+
+class Stateful(ValidatedRegressor):
+    """Keeps state in every place that people do."""
+
+    def __init__(self, batch_size):
+        super().__init__(batch_size)
+        self.register_buffer("average", torch.zeros(()), persistent=False)
+        self.mean, self.losses, self.calls, self.hooks = MeanMetric(), [], 0, []
+        self.generator, self.noise = torch.Generator().manual_seed(3), np.random.default_rng(3)
+
+    def training_step(self, batch, batch_idx):
+        self.calls += 1
+        loss = self.loss(batch) * (1 + random.random() + np.random.rand() + self.noise.random() + self.average.item())
+        self.average.lerp_(loss.detach(), 0.01)
+        self.losses.append(loss.item())
+        self.mean.update(loss.detach())
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.001 * self.batch_size, total_steps=steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def train_dataloader(self):
+        return DataLoader(regression_data(64), self.batch_size, shuffle=True, generator=self.generator)
+
+    def on_train_start(self):
+        self.hooks.append("start")
+
+
+class ManualStateful(Stateful):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        optimizers, (config,) = super().configure_optimizers()
+        return optimizers, [config["scheduler"]]
+
+
+def _with_and_without_search(device, model_class=Stateful, make_options=dict, ranks=1):
+    results = []
+    for batch_size, callbacks in ((8, []), (3, [MemoryAwareBatchSizeFinder(max_batch_size=8)])):
+        random.seed(0)
+        np.random.seed(0)
+        model = model_class(batch_size)
+        trainer = fit(device, model, callbacks, max_epochs=2, ranks=ranks, **make_options())
+        trainer.logger.series.pop("batch_size/chosen", None)
+        seen = model.losses, model.calls, model.hooks, trainer.logger.series, trainer.fit_loop.state_dict()
+        results.append((training_state(trainer), *seen, trainer.precision_plugin.state_dict(), torch.rand(1).item()))
+    return results
+
+
+@pytest.mark.parametrize(
+    ("model_class", "options"),
+    [(Stateful, {}), (Stateful, {"accumulate_grad_batches": 2, "gradient_clip_val": 1}), (ManualStateful, {})],
+    ids=["plain", "accumulating", "manual"],
+)
+def test_the_fit_is_bit_identical_to_one_started_at_that_size(device, model_class, options):
+    plain, searched = _with_and_without_search(device, model_class, lambda: options)
+    assert searched == plain
+
+
+def test_the_fit_is_bit_identical_under_a_scaler(device):
+    if device.name == "simgpu":
+        pytest.skip("the simulated GPU has no autocast")
+    plain, searched = _with_and_without_search(
+        device, make_options=lambda: {"plugins": MixedPrecision("16-mixed", device.name)}
+    )
+    assert searched == plain
+
+
+def test_the_fit_is_bit_identical_under_ddp(on_ranks):
+    for plain, searched in on_ranks(_with_and_without_search, Stateful, dict, 2):
+        assert searched == plain
+
+
+def test_a_compiled_model_compiles_once_for_the_final_size():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(any(isinstance(each, torch.SymInt) for each in inputs))
+        return graph.forward
+
+    model = Regressor()
+    model.net = torch.compile(model.net, backend=backend)
+    fit(CPU(), model, [MemoryAwareBatchSizeFinder(max_batch_size=16)])
+    assert graphs == [False]
+
+
+def test_a_resumed_fit_keeps_its_size_and_its_place(device, tmp_path):
+    first, resumed, sizes = MemoryAwareBatchSizeFinder(max_batch_size=16), MemoryAwareBatchSizeFinder(), BatchSizes()
+    fit(device, Regressor(), [first]).save_checkpoint(tmp_path / "saved.ckpt")
+    trainer = make_trainer(device, [resumed, sizes], max_epochs=2)
+    trainer.fit(Regressor(), ckpt_path=tmp_path / "saved.ckpt")
+    assert (sizes.seen, trainer.global_step, resumed.result) == ([16] * 4, 8, first.result)
+
+
+def test_a_checkpoint_made_without_the_finder_keeps_the_users_size(device, tmp_path):
+    finder, sizes = MemoryAwareBatchSizeFinder(), BatchSizes()
+    fit(device, Regressor()).save_checkpoint(tmp_path / "saved.ckpt")
+    make_trainer(device, [finder, sizes], max_epochs=2).fit(Regressor(), ckpt_path=tmp_path / "saved.ckpt")
+    assert (sizes.seen, finder.result) == ([4] * 16, None)
+
+
+class IgnoresTheSize(Regressor):
+    def train_dataloader(self):
+        return DataLoader(regression_data(64), batch_size=4)
+
+
+class NeedsAHook(Regressor):
+    def on_train_start(self):
+        self.scale = 2
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.scale
+
+
+class OneShot(IterableDataset):
+    def __init__(self):
+        self.samples = iter(regression_data(64))
+
+    def __iter__(self):
+        return self.samples
+
+
+@pytest.mark.parametrize(
+    ("model_class", "loader", "arguments", "message"),
+    [
+        (IgnoresTheSize, None, {}, "gives batches of 4 whether batch_size is 2 or"),
+        (Regressor, None, {"batch_arg_name": "bs"}, "no 'bs' to set on Regressor"),
+        (Regressor, None, {"min_batch_size": 100}, "more than the 64 samples"),
+        (NeedsAHook, None, {}, "AttributeError.*make it in setup"),
+        (Regressor, DataLoader(regression_data(8), batch_sampler=[[0, 1]]), {}, "passed to fit.* can't be changed"),
+        (Regressor, DataLoader(regression_data(0), batch_size=4), {}, "gives no batch"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_it_cannot_do_is_named_and_nothing_is_changed(model_class, loader, arguments, message):
+    model, callbacks = model_class(), [MemoryAwareBatchSizeFinder(**arguments)]
+    trainer = make_trainer(CPU(), callbacks)
+    with pytest.raises(GPUToolsError, match=message):
+        trainer.fit(model, loader)
+    torch.testing.assert_close(model.state_dict(), Regressor().state_dict(), rtol=0, atol=0)
+    assert (model.batch_size, trainer.callbacks, trainer.optimizers) == (4, callbacks, [])
+
+
+def test_a_stream_that_can_be_read_once_loses_nothing():
+    stream = OneShot()
+    with pytest.raises(GPUToolsError, match="OneShot can be read only once"):
+        fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder()], DataLoader(stream, batch_size=4))
+    assert len(list(stream)) == 64
+
+
+def test_lazy_parameters_are_refused():
+    model = Regressor()
+    model.net[0] = nn.LazyLinear(16)
+    with pytest.raises(GPUToolsError, match="lazy parameters"):
+        fit(CPU(), model, [MemoryAwareBatchSizeFinder()])
+
+
+def test_a_validation_step_that_needs_its_hooks_is_left_out_and_named(said):
+    class Collects(ValidatedRegressor):
+        def on_validation_epoch_start(self):
+            self.outputs = []
+
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(self.loss(batch))
+
+    model = Collects()
+    fit(CPU(), model, [MemoryAwareBatchSizeFinder(max_batch_size=8)])
+    assert (len(model.outputs), model.training) == (2, True)
+    assert sum("validation's memory is not counted" in line for line in said) == 1
+
+
+def _sharded():
+    class Sharded(Regressor):
+        def configure_model(self):
+            pass
+
+    try:
+        fit(CPU(), Sharded(), [MemoryAwareBatchSizeFinder()], ranks=2, strategy=ModelParallelStrategy())
+    except GPUToolsError as error:
+        return str(error)
+    return "no error"
+
+
+def test_a_sharded_strategy_is_refused():
+    assert all("ModelParallelStrategy shards" in message for message in run_ranks(_sharded))

@@ -1,0 +1,272 @@
+"""NaNGuard: faults are planted in the input, the loss or the backward pass, and state is compared bit for bit."""
+
+import math
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torchmetrics import MeanSquaredError
+
+from lightning_gpu_tools import NaNGuard, NonFiniteError
+from lightning_gpu_tools.hardware.finiteness import FinitenessCheck
+from tests import simgpu
+from tests.support import Regressor, Working, codes, fit, make_trainer, training_state, waits_in_steps
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:\[non-finite-")
+
+CODES = {"input": "non-finite-loss", "loss": "non-finite-loss", "backward": "non-finite-gradient"}
+
+
+class Faulty(Regressor):
+    def __init__(self, fault, bad_batches=(5,), bad_rank=0, fused=False):
+        super().__init__()
+        self.fault, self.bad_batches, self.bad_rank, self.fused = fault, bad_batches, bad_rank, fused
+
+    def faulty_loss(self, batch, batch_idx):
+        fault = self.fault if batch_idx in self.bad_batches and self.global_rank == self.bad_rank else None
+        inputs, targets = batch
+        loss = self.loss((inputs * math.nan if fault == "input" else inputs, targets))
+        if fault == "backward":
+            return loss + (loss - loss.detach()).abs().sqrt()  # 0 going forward, NaN coming back
+        return loss + math.inf if fault == "loss" else loss  # leaves the gradients finite
+
+    def training_step(self, batch, batch_idx):
+        loss = self.faulty_loss(batch, batch_idx)
+        self.log("train_loss", loss, on_step=True, on_epoch=True, sync_dist=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, fused=self.fused)
+
+
+class States(Callback):
+    """The training state as each batch starts."""
+
+    def __init__(self):
+        self.before = {}
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.before[batch_idx] = training_state(trainer)
+
+
+def is_finite(model):
+    return all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize("fault", CODES)
+def test_raise_leaves_the_state_of_the_last_good_step(device, fault, tmp_path):
+    guard, states = NaNGuard(), States()
+    checkpoint = ModelCheckpoint(tmp_path, every_n_train_steps=1)
+    trainer = make_trainer(device, [checkpoint, states, guard], enable_checkpointing=True)
+    with pytest.raises(NonFiniteError) as error:
+        trainer.fit(Faulty(fault))
+    assert training_state(trainer) == states.before[5]
+    assert torch.load(checkpoint.best_model_path)["global_step"] == 5
+    assert guard.findings == [error.value.finding]
+    assert (error.value.finding.code, error.value.finding.severity) == (CODES[fault], "error")
+    assert error.value.finding.evidence == {"step": 5, "batch_idx": 5, "rank": 0}
+
+
+@pytest.mark.parametrize("fault", CODES)
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_clip_val": 0.5}, {"precision": "bf16-true"}, {"precision": "64-true"}], ids=str
+)
+def test_skip_drops_the_update_and_goes_on(device, fault, options):
+    guard, states, model = NaNGuard("skip"), States(), Faulty(fault, bad_batches=(5, 9))
+    trainer = fit(device, model, [states, guard], **options)
+    assert states.before[4] != states.before[5] == states.before[6] != states.before[7]
+    assert is_finite(model)
+    assert (guard.skipped_steps, codes(guard)) == (2, [CODES[fault]])
+    assert trainer.logger.values("nan_guard/skipped_steps") == [0, 1, 2, 2]
+    assert math.isfinite(trainer.logger.values("train_loss_epoch")[0])
+
+
+@pytest.mark.parametrize("fault", CODES)
+def test_skip_drops_the_whole_accumulation_window(device, fault):
+    guard, states = NaNGuard("skip"), States()
+    fit(device, Faulty(fault, fused=True), [states, guard], accumulate_grad_batches=4)
+    assert states.before[0] != states.before[4] == states.before[8] != states.before[12]
+    assert (guard.skipped_steps, codes(guard)) == (1, [CODES[fault]])
+    assert guard.findings[0].evidence["batch_idx"] == (7 if fault == "backward" else 5)
+
+
+@pytest.mark.parametrize("bad_batch", [0, 5])
+def test_a_skipped_batch_does_not_poison_metrics(device, bad_batch):
+    class Measured(Faulty):
+        def __init__(self):
+            super().__init__("input", bad_batches=(bad_batch,))
+            self.error, self.good = MeanSquaredError(), []
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.error(loss.detach(), torch.zeros_like(loss))
+            self.log("error", self.error, on_epoch=True)
+            self.good += [] if batch_idx == bad_batch else [loss.item()]
+            return loss
+
+    guard, model = NaNGuard("skip", on_metric="raise"), Measured()
+    logger = fit(device, model, [guard]).logger
+    assert logger.values("train_loss_epoch") == [pytest.approx(sum(model.good) / 15)]
+    assert logger.values("error_epoch") == [pytest.approx(sum(loss**2 for loss in model.good) / 15)]
+
+
+def test_too_many_skips_in_a_row_raise(device):
+    guard = NaNGuard("skip", max_consecutive_skips=2)
+    with pytest.raises(NonFiniteError, match=r"step 8 .*neither were the 2 before it"):
+        fit(device, Faulty("input", bad_batches=(1, 2, 4, 6, 7, 8)), [guard])
+    assert guard.skipped_steps == 5
+
+
+def test_the_count_of_skips_survives_a_resume_and_not_a_new_run(device, tmp_path):
+    guard, resumed = NaNGuard("skip"), NaNGuard("skip")
+    fit(device, Faulty("input"), [guard]).save_checkpoint(tmp_path / "saved.ckpt")
+    make_trainer(device, [resumed], max_epochs=2).fit(Faulty("input"), ckpt_path=tmp_path / "saved.ckpt")
+    fit(device, Regressor(), [guard])
+    assert (resumed.skipped_steps, guard.skipped_steps, guard.findings) == (2, 0, [])
+
+
+@pytest.mark.parametrize("fault", ["input", "backward"])
+def test_warn_names_the_first_bad_step_and_changes_nothing(device, fault):
+    class Late(Faulty):
+        def training_step(self, batch, batch_idx):
+            device.work(0.01)
+            return super().training_step(batch, batch_idx)
+
+    guard, model = NaNGuard("warn"), Late(fault)
+    with pytest.warns(UserWarning, match=CODES[fault]):
+        fit(device, model, [guard], logger=False)
+    assert not is_finite(model)
+    assert codes(guard) == [CODES[fault], "non-finite-metric"]
+    assert guard.findings[0].evidence["batch_idx"] == 5
+    assert guard.findings[1].evidence["cause"] == "diverged"
+
+
+def _one_bad_rank(device, action):
+    results = {}
+    for fault in CODES:
+        guard, states = NaNGuard(action), States()
+        trainer = make_trainer(device, [states, guard], ranks=2)
+        try:
+            trainer.fit(Faulty(fault, bad_rank=1))
+        except NonFiniteError:
+            states.before[6] = training_state(trainer)
+        found = [(each.code, each.evidence["batch_idx"], each.evidence["rank"]) for each in guard.findings[:1]]
+        results[fault] = found, states.before[5] == states.before[6], trainer.interrupted, guard.skipped_steps
+    return results
+
+
+@pytest.mark.parametrize("action", ["raise", "skip", "warn"])
+def test_one_ranks_fault_has_the_same_end_on_every_rank(on_ranks, action):
+    first, second = on_ranks(_one_bad_rank, action)
+    for fault, code in CODES.items():
+        rank = None if fault == "backward" else 1  # by then every rank has the bad gradient
+        consequences = (action != "warn", action == "raise", int(action == "skip"))
+        assert first[fault] == ([(code, 5, rank)], *consequences)
+        assert second[fault][1:] == consequences
+
+
+@pytest.mark.parametrize("use_pl_optimizer", [True, False])
+def test_manual_optimization_with_two_optimizers(device, use_pl_optimizer):
+    class Manual(Faulty):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.faulty_loss(batch, batch_idx))
+            for optimizer in self.optimizers(use_pl_optimizer):
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.net[:2], self.net[2:])]
+
+    guard, states = NaNGuard("skip"), States()
+    fit(device, Manual("loss"), [states, guard])
+    assert states.before[4] != states.before[5] == states.before[6] != states.before[7]
+    assert guard.skipped_steps == 2
+
+
+def test_a_step_that_returns_nothing_or_a_dict(device):
+    class Varied(Faulty):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 6 else {"loss": self.faulty_loss(batch, batch_idx)}
+
+    guard = NaNGuard("skip")
+    with pytest.warns(UserWarning, match="returned `None`|non-finite-loss"):
+        fit(device, Varied("loss"), [guard])
+    assert guard.skipped_steps == 1
+
+
+def scaled(device, init_scale):
+    if device.name == "simgpu":
+        pytest.skip("the simulated GPU has no autocast")
+    return MixedPrecision("16-mixed", device.name, torch.amp.GradScaler(device.name, init_scale=init_scale))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scalers_routine_overflow_is_no_fault(device, fused):
+    guard, precision = NaNGuard(), scaled(device, 2.0**22)
+    fit(device, Faulty(None, fused=fused), [guard], plugins=precision)
+    assert precision.scaler.get_scale() < 2.0**20
+    assert guard.findings == []
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fault", ["input", "loss"])
+def test_skip_under_a_scaler(device, fault, fused):
+    guard, states = NaNGuard("skip"), States()
+    fit(device, Faulty(fault, fused=fused), [states, guard], plugins=scaled(device, 8.0))
+    assert states.before[4] != states.before[5] == states.before[6] != states.before[7]
+    assert guard.skipped_steps == 1
+
+
+def test_a_loss_scale_that_collapses_is_a_fault(device):
+    with pytest.raises(NonFiniteError, match="non-finite-gradient"):
+        fit(device, Faulty("backward", bad_batches=range(16)), [NaNGuard()], plugins=scaled(device, 8.0))
+
+
+@pytest.mark.parametrize("action", ["raise", "skip"])
+def test_it_waits_for_the_gpu_once_a_step(gpu, action):
+    plain, guarded = (
+        waits_in_steps(gpu, Working(gpu, 0), each, accumulate_grad_batches=2) for each in ([], [NaNGuard(action)])
+    )
+    assert guarded - plain == 8
+
+
+def test_warn_works_on_a_device_without_streams(gpu, machine, monkeypatch):
+    monkeypatch.delattr(simgpu.device, "current_stream")
+    guard = NaNGuard("warn")
+    fit(gpu, Faulty("input"), [guard])
+    assert guard.findings[0].evidence["batch_idx"] == 5
+
+
+def test_sparse_gradients(device):
+    if device.name == "simgpu":
+        pytest.skip("the simulated GPU has no sparse tensors")
+
+    class Sparse(Faulty):
+        def loss(self, batch):
+            return self.net((batch[1] > 0).long()).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SparseAdam(list(self.parameters()))
+
+    guard, model = NaNGuard("skip"), Sparse("backward")
+    model.net = nn.Embedding(2, 3, sparse=True)
+    fit(device, model, [guard])
+    assert (guard.skipped_steps, is_finite(model)) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64], ids=str
+)
+def test_the_check_sees_every_bad_value_and_no_large_one(device, dtype):
+    check = FinitenessCheck(torch.empty(0, device=device.name).device)
+    large = torch.full((300, 3), torch.finfo(dtype).max, dtype=dtype).to(device.name)
+    others = [torch.ones(0, dtype=dtype, device=device.name), torch.ones(3, device=device.name), large.t()]
+    assert check.any_non_finite(others).item() == 0
+    assert (large.cpu() == torch.finfo(dtype).max).all()
+    for bad in (math.nan, math.inf, -math.inf):
+        assert check.any_non_finite([*others, torch.tensor([1, bad], dtype=dtype).to(device.name)]).item() > 0

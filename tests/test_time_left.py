@@ -1,0 +1,91 @@
+"""The forecast, against what a real Trainer goes on to do."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from lightning.pytorch import Callback
+
+from lightning_gpu_tools.diagnosis.time_left import Pace, Plan, seconds_left
+from lightning_gpu_tools.trainer import internals
+from tests.devices import CPU
+from tests.support import ValidatedRegressor, fit, make_trainer
+
+PACE = Pace(batch_sec=1, validation_sec=1000)
+
+
+class MadeUpClock(Callback):
+    """Charges each batch and validation at `PACE`, and notes the end that each step forecasts."""
+
+    def __init__(self):
+        self.now_sec, self.forecast_ends_sec = 0, set()
+
+    def on_train_batch_end(self, trainer, *_):
+        self.now_sec += PACE.batch_sec
+        if not internals.is_accumulating(trainer):
+            self.forecast(trainer, epoch_finished=False)
+
+    def on_train_epoch_end(self, trainer, _):
+        self.forecast(trainer, epoch_finished=True)
+
+    def on_validation_end(self, *_):
+        self.now_sec += PACE.validation_sec
+
+    def forecast(self, trainer, epoch_finished):
+        plan = internals.plan_of_fit(trainer, epoch_finished=epoch_finished)
+        self.forecast_ends_sec.add(self.now_sec + seconds_left(plan, PACE))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 3},
+        {"max_epochs": 3, "val_check_interval": 3},
+        {"max_epochs": 3, "val_check_interval": 0.5, "limit_train_batches": 8},
+        {"max_epochs": 5, "check_val_every_n_epoch": 2},
+        {"max_epochs": 3, "limit_val_batches": 0},
+        {"max_epochs": -1, "max_steps": 25},
+        {"max_epochs": 2, "max_steps": 100},
+        {"max_epochs": -1, "max_steps": 25, "val_check_interval": 7, "check_val_every_n_epoch": None},
+        {"max_epochs": -1, "max_steps": 12, "accumulate_grad_batches": 2},
+        {"max_epochs": -1, "max_steps": 8, "accumulate_grad_batches": 4},
+    ],
+    ids=str,
+)
+def test_every_step_forecasts_the_true_end(options):
+    clock = MadeUpClock()
+    fit(CPU(), ValidatedRegressor(samples=40), [clock], num_sanity_val_steps=0, **options)
+    assert clock.forecast_ends_sec == {clock.now_sec}
+
+
+def test_a_resumed_fit_forecasts_the_true_end(tmp_path):
+    fit(CPU(), ValidatedRegressor(samples=40)).save_checkpoint(tmp_path / "first.ckpt")
+    clock = MadeUpClock()
+    trainer = make_trainer(CPU(), [clock], max_epochs=3, num_sanity_val_steps=0)
+    trainer.fit(ValidatedRegressor(samples=40), ckpt_path=tmp_path / "first.ckpt")
+    assert clock.forecast_ends_sec == {2020}
+
+
+def test_max_time_ends_an_endless_fit():
+    clock = MadeUpClock()
+    fit(CPU(), ValidatedRegressor(), [clock], max_epochs=-1, max_time={"milliseconds": 200}, limit_val_batches=0)
+    assert clock.now_sec <= max(clock.forecast_ends_sec) <= clock.now_sec + 0.2
+
+
+START = Plan(epoch=0, batches_in_epoch=0, batches_in_all=0, global_step=0, epoch_finished=False, batches_per_epoch=100)
+
+
+def test_a_validation_that_has_not_run_yet_counts_as_forward_passes():
+    plan = replace(START, batches_in_epoch=10, max_epochs=1, validation_batches=30, validate_every_batches=100)
+    assert seconds_left(plan, Pace(batch_sec=1)) == 90 + 10
+
+
+def test_the_time_between_epochs_counts():
+    assert seconds_left(replace(START, batches_in_epoch=10, max_epochs=3), Pace(1, between_epochs_sec=50)) == 290 + 150
+
+
+def test_a_loader_without_a_length():
+    stream = replace(START, batches_per_epoch=math.inf, batches_in_epoch=10, batches_in_all=10, max_epochs=3)
+    assert seconds_left(stream, PACE) is None
+    assert seconds_left(replace(stream, max_steps=50, global_step=10, validate_every_batches=20), PACE) == 2040
+    assert seconds_left(replace(stream, epoch=1, batches_in_all=70, validate_every_batches=math.inf), PACE) == 2110
