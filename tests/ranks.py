@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import socket
+import tempfile
 import traceback
 import warnings
 from multiprocessing.connection import wait
@@ -57,6 +58,7 @@ def _rank(pipe, environment, machine, pid_offset, function, args):
         multiprocessing.set_start_method("fork", force=True)  # as in a user's process, for loader workers
         os.environ.pop("SIMGPU_MACHINE", None)
         os.environ.update({name: str(value) for name, value in environment.items()})
+        tempfile.tempdir = None  # look at TMPDIR again
         warnings.filterwarnings("error", ".*has stopped watching")
         torch.set_num_threads(1)
         gc.freeze()

@@ -111,6 +111,7 @@ class _Finder(Member):
             self.say_once(f"looking for the largest batch under a ceiling of {self._callback.ceiling}.")
             result = self._search(setting, memory)
             self.outcome.values["result"] = asdict(result)
+            self.outcome.write_home()
             self.say_once(
                 f"batch size {result.batch_size}, limited by {result.limited_by}. "
                 f"The learning rate is not changed.\n{result.table()}"

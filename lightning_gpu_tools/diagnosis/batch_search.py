@@ -130,25 +130,24 @@ def _size_at_ceiling(best: Measurement, other: Measurement | None, position: int
     """Where one gauge will reach its ceiling, from the largest size that fits and perhaps one other."""
     size, gauge = best.batch_size, best.gauges[position]
     growth_bytes = _growth_bytes(gauge)
-    exponent, by_slope = 1.0, 0.0
+    exponent, by_slope, bracketed = 1.0, size + 1.0, False  # with no slope yet, the least step that gives one
     if other is not None:
         other_size, other_gauge = other.batch_size, other.gauges[position]
         slope = (gauge.used_bytes - other_gauge.used_bytes) / (size - other_size)
         by_slope = size + _AIM * (gauge.ceiling_bytes - gauge.used_bytes) / slope if slope > 0 else math.inf
-        if other_size > size and other_gauge.used_bytes > other_gauge.ceiling_bytes:
-            return by_slope  # the ceiling lies between the two
         exponent = max(1.0, math.log(growth_bytes / _growth_bytes(other_gauge)) / math.log(size / other_size))
+        bracketed = other_gauge.used_bytes > other_gauge.ceiling_bytes
 
     def by_proportion(limit_bytes: float) -> float:
-        # As if all above the floor grew with the batch. That errs low, unless memory bends upward.
+        # As if all above the floor grew with the batch. A fixed part in it makes this err low.
         return float(size * max(1.0, _AIM * (limit_bytes - gauge.floor_bytes) / growth_bytes) ** (1 / exponent))
 
     estimate = by_proportion(gauge.ceiling_bytes)
     if exponent == 1.0:
         # The slope sees through a fixed part, but not a second peak that overtakes the first: at most double on it.
-        estimate = max(estimate, min(by_slope, 2.0 * size))
+        estimate = max(estimate, by_slope if bracketed else min(by_slope, 2.0 * size))
     if gauge.fatal_bytes is not None:
-        estimate = min(estimate, by_proportion(gauge.fatal_bytes))
+        estimate = min(estimate, max(by_proportion(gauge.fatal_bytes), size + 1.0))
     return min(estimate, _LARGEST_JUMP * size)
 
 
