@@ -24,7 +24,7 @@ def describe_machine(device: str) -> str:
 
 
 def quiet_trainer(device: str, **options: Any) -> Trainer:
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore")
     warnings.filterwarnings("error", ".*has stopped watching")  # a callback that gave up would look cheap
     return Trainer(

@@ -1,14 +1,20 @@
 """The time that the callbacks add to a step of about 1 ms, beside Lightning's own monitors in the same run.
 
-Each setup trains the same small MLP with a TensorBoard logger at the default logging interval. The setups take
-turns, round after round, and each is compared with the plain run of its round; the median round counts. The time is
-the whole of the steps, logging steps included. "CPU time" is the process's, so background threads count.
+Each setup trains the same small MLP, in a process of its own, with a TensorBoard logger. A machine's speed drifts by
+more than the differences to be measured, so the setups take turns on one core, one logging interval at a time.
+"Wall time" is the median, over the turns, of the difference from the plain run's turn. "CPU time" is the whole
+process's, so background threads count.
 """
 
+import multiprocessing
+import os
+import random
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -21,28 +27,32 @@ from benchmarks import common
 from lightning_gpu_tools import GPUParticipationChecker, GPUUtilizationMonitor, NaNGuard, ThroughputMeter
 
 TARGET_RATIO = 0.4
-WARM_UP_STEPS = 50
+STEPS_IN_A_TURN = 50  # the default of log_every_n_steps
+WARM_UP_TURNS = 3
 OURS, LIGHTNINGS = "the four watchers together", "Lightning's three monitors"
 WATCHERS = (ThroughputMeter, GPUUtilizationMonitor, NaNGuard, GPUParticipationChecker)
 SETUPS: dict[str, Callable[[], list[Callback]]] = {
-    **{watcher.__name__: lambda watcher=watcher: [watcher()] for watcher in WATCHERS},
-    OURS: lambda: [watcher() for watcher in WATCHERS],
     "plain": list,
+    **{watcher.__name__: lambda watcher=watcher: [watcher()] for watcher in WATCHERS},
+    "four empty callbacks": lambda: [Callback() for _ in WATCHERS],
+    OURS: lambda: [watcher() for watcher in WATCHERS],
     LIGHTNINGS: lambda: [ThroughputMonitor(batch_size_fn=len), DeviceStatsMonitor(), SpikeDetection(atol=1e9)],
 }
 
 
-class TimedMLP(LightningModule):
+class TakingTurns(LightningModule):
     flops_per_batch = 1  # ThroughputMonitor asks for it
 
-    def __init__(self) -> None:
+    def __init__(self, referee: Connection) -> None:
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
-        self.stamps: list[tuple[float, float]] = []
+        self.referee, self.turn_began_sec = referee, 0.0
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        if batch_idx in (WARM_UP_STEPS, self.trainer.num_training_batches - 1):
-            self.stamps.append((time.perf_counter(), time.process_time()))
+        if batch_idx % STEPS_IN_A_TURN == STEPS_IN_A_TURN // 2:  # far from the logging step
+            self.referee.send((time.perf_counter() - self.turn_began_sec, time.process_time(), sampler_cpu_sec()))
+            self.referee.recv()
+            self.turn_began_sec = time.perf_counter()
         loss = (self.net(batch) - 1).square().mean()
         self.log("loss", loss)
         return loss
@@ -51,36 +61,70 @@ class TimedMLP(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def step_us(device: str, callbacks: list[Callback], steps: int) -> tuple[float, ...]:
-    """Wall time and CPU time of one step."""
-    model, batches = TimedMLP(), [torch.randn(32, 64)] * (WARM_UP_STEPS + steps + 1)
+def sampler_cpu_sec() -> float:
+    samplers = [thread for thread in threading.enumerate() if thread.name.startswith("lightning-gpu-tools")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in samplers)
+
+
+def train(setup: str, device: str, turns: int, referee: Connection) -> None:
+    torch.set_num_threads(1)
+    batches = [torch.randn(32, 64)] * (turns + 1) * STEPS_IN_A_TURN
     with tempfile.TemporaryDirectory() as folder:
-        trainer = common.quiet_trainer(device, max_epochs=1, callbacks=callbacks, logger=TensorBoardLogger(folder))
-        trainer.fit(model, DataLoader(batches, batch_size=None))
-    return tuple((end - start) / steps * 1e6 for start, end in zip(*model.stamps, strict=True))
+        trainer = common.quiet_trainer(
+            device, max_epochs=1, callbacks=SETUPS[setup](), logger=TensorBoardLogger(folder)
+        )
+        trainer.fit(TakingTurns(referee), DataLoader(batches, batch_size=None))
+
+
+def play(device: str, turns: int) -> dict[str, list[tuple[float, float, float]]]:
+    """For each setup and turn: its wall time, and the CPU time so far of the process and of its sampler."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "lightning_gpu_tools.callbacks"])
+    pipes, processes = {}, []
+    for setup in SETUPS:
+        pipes[setup], far_end = context.Pipe()
+        processes.append(context.Process(target=train, args=(setup, device, turns, far_end), daemon=True))
+        processes[-1].start()
+        far_end.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    readings: dict[str, list[tuple[float, float, float]]] = {setup: [] for setup in SETUPS}
+    for _ in range(turns):
+        for setup in random.sample(list(SETUPS), len(SETUPS)):
+            pipes[setup].send(None)
+            readings[setup].append(pipes[setup].recv())
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(None)
+        process.join()
+    return {setup: each[WARM_UP_TURNS:] for setup, each in readings.items()}
 
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=150)
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    rounds = [
-        {name: step_us(options.device, make(), options.steps) for name, make in SETUPS.items()}
-        for _ in range(options.rounds)
-    ]
-    added_us = {
-        name: [statistics.median(each[name][clock] - each["plain"][clock] for each in rounds) for clock in (0, 1)]
-        for name in SETUPS
-    }
-    print(common.describe_machine(options.device))
-    print(f"A plain step takes {statistics.median(each['plain'][0] for each in rounds):.0f} us. Added to it:")
+    machine = common.describe_machine(options.device)
+    if options.device == "cpu" and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    readings = play(options.device, WARM_UP_TURNS + options.turns)
+    wall_sec = {setup: [turn[0] for turn in turns] for setup, turns in readings.items()}
+
+    def cpu_sec_in_a_turn(setup: str) -> float:
+        (_, process_before, sampler_before), *later = readings[setup]
+        # The sampler goes by the clock, so it also runs in the other setups' turns. That part is not this run's.
+        others_share = 1 - sum(wall_sec[setup]) / sum(map(sum, wall_sec.values()))
+        return (later[-1][1] - process_before - (later[-1][2] - sampler_before) * others_share) / len(later)
+
+    def added_us(setup: str) -> list[float]:
+        wall = statistics.median(own - plain for own, plain in zip(wall_sec[setup], wall_sec["plain"], strict=True))
+        return [sec / STEPS_IN_A_TURN * 1e6 for sec in (wall, cpu_sec_in_a_turn(setup) - cpu_sec_in_a_turn("plain"))]
+
+    print(machine)
+    print(f"A plain step takes {statistics.median(wall_sec['plain']) / STEPS_IN_A_TURN * 1e6:.0f} us. Added to it:")
     print(f"{'':28}{'wall time':>12}{'CPU time':>12}")
-    for name, (wall_us, cpu_us) in added_us.items():
-        if name != "plain":
-            print(f"{name:28}{wall_us:>9.0f} us{cpu_us:>9.0f} us")
-    ratios = [ours / theirs for ours, theirs in zip(added_us[OURS], added_us[LIGHTNINGS], strict=True)]
+    for setup in list(SETUPS)[1:]:
+        print(f"{setup:28}" + "".join(f"{us:>9.0f} us" for us in added_us(setup)))
+    ratios = [ours / theirs for ours, theirs in zip(added_us(OURS), added_us(LIGHTNINGS), strict=True)]
     verdict = "met" if max(ratios) <= TARGET_RATIO else "MISSED"
     print(f"{'ours / theirs':28}{ratios[0]:>12.2f}{ratios[1]:>12.2f}   target {TARGET_RATIO}: {verdict}")
 

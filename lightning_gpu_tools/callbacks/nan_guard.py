@@ -1,11 +1,8 @@
 """NaNGuard: keeps NaN and infinity away from the weights."""
 
-from collections import Counter, deque
-from collections.abc import Callable
-from functools import partial
+import math
 from typing import Any, Literal, get_args
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,20 +13,15 @@ from lightning_gpu_tools.callbacks.base import SessionCallback
 from lightning_gpu_tools.diagnosis import numerics
 from lightning_gpu_tools.diagnosis.numerics import BadMetric, Consequence, Fault
 from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
-from lightning_gpu_tools.hardware.accelerator import Readback
-from lightning_gpu_tools.hardware.finiteness import FinitenessCheck, local_values
 from lightning_gpu_tools.probing.rollback import LARGEST_BUFFER_BYTES, BufferRollback, MetricRollback
 from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.metric_watch import MetricWatch
 from lightning_gpu_tools.trainer.session import Member, Session
+from lightning_gpu_tools.trainer.update_watch import UpdateWatch
 
 Action = Literal["raise", "skip", "warn"]
 MetricAction = Literal["warn", "stop", "raise"]
-
-# A GradScaler halves its scale at each overflow. Gradients that are still not finite down here did not overflow.
-_COLLAPSED_LOSS_SCALE = 2.0**-4
-_MOST_UNREAD_UPDATES = 256
 
 
 class NaNGuard(SessionCallback["_Guard"]):
@@ -86,24 +78,22 @@ class _Guard(Member):
         self._max_consecutive_skips = callback.max_consecutive_skips
         self.decides = self._on_metric != "warn"
         self.watches_only = self._action == "warn" and not self.decides
-        self._finiteness = FinitenessCheck(session.accelerator.device)
+        self._scaler = internals.loss_scaler(self.trainer)
+        self._updates = UpdateWatch(session.accelerator, session.exchange, self._scaler)
         self._metrics = MetricWatch(self.trainer, session.accelerator)
         self._rollbacks: list[BufferRollback | MetricRollback] = []
         # The update in progress.
         self._batch_idx = self._step = 0
-        self._losses: list[tuple[int, Tensor]] = []
-        self._losses_checked = self._update_checked = True
-        self._update_skipped = False
-        self._consecutive_skips: Counter[int] = Counter()  # by optimizer
-        # With "warn": verdicts on their way from the device, then to rank 0, then awaiting the slowest rank's.
-        self._unread: deque[tuple[int, Readback, Callable[[list[float]], Fault | None]]] = deque()
+        self._update_checked, self._update_skipped = True, False
+        self._consecutive_skips: dict[Optimizer, int] = {}
+        # With "warn": faults on their way to rank 0, and there awaiting the slowest rank's verdicts.
         self._unsent_faults: list[Fault] = []
         self._unjudged_faults: list[Fault] = []
-        self._bad_update_applied = self._weights_ruined = self._at_epoch_end = False
+        self._bad_update_applied = self._at_epoch_end = False
 
     def join(self) -> None:
         if self.trainer.state.fn == "fit":
-            if self.trainer.global_step == 0:
+            if self.trainer.global_step == 0:  # a checkpoint is loaded after this
                 self.outcome.values["skipped_steps"] = 0
             if internals.is_a(self.trainer.strategy, "DeepSpeedStrategy"):
                 if self._action == "skip":
@@ -112,16 +102,15 @@ class _Guard(Member):
         internals.after_epoch_metrics(self.cleanup, self.trainer, self._end_of_any_epoch)
 
     def start_training(self) -> None:
-        module = self.trainer.lightning_module
-        self._scaler = internals.loss_scaler(self.trainer)
+        module, accelerator = self.trainer.lightning_module, self.session.accelerator
         if self._action != "warn":
             buffers = BufferRollback(module)
-            self._rollbacks.append(buffers)
+            self._rollbacks += [buffers] if buffers else []
             if buffers.too_large:
                 names, limit = ", ".join(buffers.too_large), format_bytes(LARGEST_BUFFER_BYTES)
                 self.say_once(f"buffers over {limit} are not put back after a bad batch: {names}.")
-        elif not self.session.accelerator.times_own_work:
-            self.say_once(f"{self.session.accelerator.device} has no events, so checks are read at logging steps.")
+        elif not accelerator.times_own_work:
+            self.say_once(f"{accelerator.device} has no events, so checks are read at logging steps, with a wait.")
         if self._action == "skip":
             own = [each for each in module.modules() if isinstance(each, Metric)]
             self._rollbacks.append(MetricRollback(lambda: own + internals.logged_accumulators(self.trainer)))
@@ -135,53 +124,31 @@ class _Guard(Member):
             self.attempt(self.check_update, optimizer)
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        self._batch_idx, self._step = batch_idx, self.trainer.global_step
+        self._batch_idx, self._step = batch_idx, self.session.global_step
         if self._update_checked:
             self._update_checked = self._update_skipped = False
-            self._losses = []
+            self._updates.forget_losses()
             for rollback in self._rollbacks:
                 rollback.save()
 
     def note_loss(self, loss: Tensor) -> None:
-        if self._losses_checked:  # kept until now, since one backward pass may feed several optimizers
-            self._losses, self._losses_checked = [], False
-        loss = local_values(loss)
-        loss = loss.reshape(1) if loss.numel() == 1 else loss.abs().amax().reshape(1)
-        self._losses.append((self._batch_idx, loss.to(self.session.accelerator.device)))
+        self._updates.note_loss(loss, self._batch_idx)
 
     def check_update(self, optimizer: Optimizer) -> None:
-        self._update_checked = self._losses_checked = True
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        bad_gradient = self._finiteness.any_non_finite([grad for each in parameters if (grad := each.grad) is not None])
-        if self._scaler is not None:
-            bad_gradient *= self._scaler.scale(torch.ones_like(bad_gradient)) < _COLLAPSED_LOSS_SCALE
-        verdict = torch.cat([bad_gradient, *(loss for _, loss in self._losses)])
-        interpret = partial(self._fault_in, self._step, self._batch_idx, [index for index, _ in self._losses])
+        self._update_checked = True
+        groups = optimizer.param_groups
+        gradients = [gradient for group in groups for each in group["params"] if (gradient := each.grad) is not None]
         if self._action == "warn":
-            self._unread.append((self._step, self.session.accelerator.read_later(verdict), interpret))
-        elif faults := self._faults_of_all_ranks(verdict, interpret):
-            self._stop_update(optimizer, parameters, faults)
+            self._updates.check_later(gradients, self._step, self._batch_idx)
+        elif faults := self._updates.check_now(gradients, self._step, self._batch_idx):
+            self._stop_update(optimizer, faults)
         else:
-            self._consecutive_skips[id(optimizer)] = 0
+            self._consecutive_skips[optimizer] = 0
 
-    def _fault_in(self, step: int, batch_idx: int, loss_indices: list[int], verdict: list[float]) -> Fault | None:
-        losses = list(zip(loss_indices, verdict[1:], strict=True))
-        return numerics.fault_in(step, self.trainer.global_rank, batch_idx, verdict[0] > 0, losses)
-
-    def _faults_of_all_ranks(self, verdict: Tensor, interpret: Callable[[list[float]], Fault | None]) -> list[Fault]:
-        exchange = self.session.exchange
-        if exchange.size == 1:
-            return [fault] if (fault := interpret(verdict.tolist())) else []
-        anywhere = (verdict[:1] + ~verdict.isfinite().all()).float()
-        exchange.max_on_device(anywhere)
-        if not anywhere.item():
-            return []
-        return [Fault(*fields) for fields in exchange.all_gather(interpret(verdict.tolist())) if fields]
-
-    def _stop_update(self, optimizer: Optimizer, parameters: list[Tensor], faults: list[Fault]) -> None:
+    def _stop_update(self, optimizer: Optimizer, faults: list[Fault]) -> None:
         for rollback in self._rollbacks:
             rollback.restore()
-        skips = self._consecutive_skips[id(optimizer)]
+        skips = self._consecutive_skips.get(optimizer, 0)
         consequence: Consequence = "raised"
         if self._action == "skip":
             consequence = "skipped" if skips < self._max_consecutive_skips else "skipped too often"
@@ -189,34 +156,23 @@ class _Guard(Member):
         self.outcome.report(finding)
         if consequence != "skipped":
             raise NonFiniteError(finding)
-        self._update_skipped = True
-        self._consecutive_skips[id(optimizer)] += 1
+        self._update_skipped, self._consecutive_skips[optimizer] = True, skips + 1
         self.outcome.values["skipped_steps"] = self.outcome.values.get("skipped_steps", 0) + 1
-        for parameter in parameters:
-            if self._scaler is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
+        scaler_looks_later = self._scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if not scaler_looks_later:
                 parameter.grad = None  # a zero gradient would still move the weight, by momentum and decay
-            elif parameter.grad is not None:  # the scaler has yet to look at these, and skips if it finds this
-                parameter.grad.fill_(torch.inf)
+            elif parameter.grad is not None:  # it fails if it finds no gradient, and skips if it finds this
+                parameter.grad.fill_(math.inf)
 
     def after_batch(self) -> None:
         self._metrics.note_batch(self._step)
         if self._update_checked:
             self._metrics.close_update(skipped=self._update_skipped)
-        if self._unread:
-            self._read_verdicts(wait=len(self._unread) > _MOST_UNREAD_UPDATES and not self._reads_without_waiting())
-            if self._unsent_faults and self.session.exchange.size == 1:
+        if self._action == "warn":
+            self._unsent_faults += self._updates.take_faults(wait=False)
+            if self._unsent_faults and self.session.exchange.size == 1:  # with no rank to wait for, say it now
                 self.session.confer([self])
-
-    def _reads_without_waiting(self) -> bool:
-        return self.session.accelerator.times_own_work
-
-    def _read_verdicts(self, *, wait: bool) -> None:
-        while self._unread and (wait or self._unread[0][1].arrived()):
-            _, readback, interpret = self._unread.popleft()
-            if (fault := interpret(readback.value())) and not self._weights_ruined:
-                # From here on every step is bad, and only the first tells anything. A scaler skips by itself.
-                self._weights_ruined = fault.bad_gradient and self._scaler is None
-                self._unsent_faults.append(fault)
 
     def _end_of_any_epoch(self) -> None:
         if self.trainer.sanity_checking:  # two batches leave many a metric undefined
@@ -228,14 +184,10 @@ class _Guard(Member):
 
     def read(self, final: bool) -> Any:
         outside_step = final or self._at_epoch_end
-        wait = outside_step or self.decides or not self._reads_without_waiting()
-        self._read_verdicts(wait=wait)
-        if (metrics := self._metrics.take_bad(wait=wait)) and outside_step:
-            weights = [each for each in self.trainer.lightning_module.parameters() if each.is_floating_point()]
-            finite = not self._finiteness.any_non_finite(each.data for each in weights).item()
-            metrics = [metric._replace(weights_are_finite=finite) for metric in metrics]
-        faults, self._unsent_faults = self._unsent_faults, []
-        return {"faults": faults, "metrics": metrics, "first_unread_step": self._unread[0][0] if self._unread else None}
+        wait = outside_step or self.decides or not self.session.accelerator.times_own_work
+        faults, self._unsent_faults = self._unsent_faults + self._updates.take_faults(wait=wait), []
+        metrics = self._metrics.take_bad(wait=wait, look_at_weights=outside_step)
+        return {"faults": faults, "metrics": metrics, "first_unread_step": self._updates.first_unread_step}
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
         self._report_faults(readings)
@@ -252,9 +204,9 @@ class _Guard(Member):
 
     def _report_faults(self, readings: list[Any]) -> None:
         faults = self._unjudged_faults + [Fault(*fields) for reading in readings for fields in reading["faults"]]
-        self._bad_update_applied |= any(each.bad_gradient and self._scaler is None for each in faults)
+        self._bad_update_applied |= any(each.reaches_weights for each in faults)
         unread_steps = [step for reading in readings if (step := reading["first_unread_step"]) is not None]
-        horizon = min(unread_steps, default=float("inf"))
+        horizon = min(unread_steps, default=math.inf)
         self._unjudged_faults = [each for each in faults if each.step >= horizon]
         for step in sorted({each.step for each in faults if each.step < horizon}):
             at_step = [each for each in faults if each.step == step]

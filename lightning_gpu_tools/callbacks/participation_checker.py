@@ -52,7 +52,6 @@ class _Checker(Member):
         self.decides = callback.action == "raise"
         self._expected_gpus, self._window_sec = callback.expected_gpus, callback.window_sec
         self._subscription: Subscription | None = None
-        self._batches = 0
         self._windows: dict[int, dict[str, Any]] = {}
         self._judged = False
 
@@ -66,12 +65,9 @@ class _Checker(Member):
         self._opened_at_sec = time.monotonic()
         self._allocations_before = {each.uuid: each.allocations for each in holdings}
 
-    def after_batch(self) -> None:
-        self._batches += 1
-
     def read(self, final: bool) -> Any:
         seconds = time.monotonic() - self._opened_at_sec
-        if not self._batches or (seconds < self._window_sec and not final):
+        if not self.session.has_trained or (seconds < self._window_sec and not final):
             return {}
         holdings = self.session.accelerator.holdings()
         window: dict[str, Any] = {"seconds": seconds, "holdings": [self._during_window(each) for each in holdings]}

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from lightning_gpu_tools import arguments
 from lightning_gpu_tools.callbacks.base import SessionCallback
@@ -91,7 +92,8 @@ class _Meter(Member):
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         samples = None
         if self._sees_batches:
-            parts = list(batches.by_loader(batch, self.trainer.train_dataloader))
+            loaders = self.trainer.train_dataloader
+            parts = [batch] if isinstance(loaders, DataLoader) else list(batches.by_loader(batch, loaders))
             samples = self._count_samples(parts) if self._batch_size_fn is None else int(self._batch_size_fn(batch))
             for tokens in map(batches.count_tokens, parts) if self._tokens_fn is None else [self._tokens_fn(batch)]:
                 if isinstance(tokens, Tensor):
@@ -116,11 +118,10 @@ class _Meter(Member):
         return total
 
     def after_batch(self) -> None:
-        global_step = self.trainer.global_step
+        global_step = self.session.global_step
         if global_step == self._global_step and not self._stepped:
             return
-        step = Tally(steps=1, batches=self._step_batches, samples=self._step_samples)
-        self._queued = self._queued.plus(step)
+        self._queued = self._queued.plus(step := Tally(1, self._step_batches, self._step_samples))
         self._clock.end_step(partial(self._add_timed_step, step, self._step_tokens))
         self._global_step, self._stepped = global_step, False
         self._step_batches, self._step_samples, self._step_tokens = 0, 0, []
@@ -134,12 +135,8 @@ class _Meter(Member):
             return
         self._whole_fit_times.add(Phase.EPOCH_START, times.seconds[Phase.EPOCH_START])
         wait_sec = times.seconds[Phase.DATA]
-        self._timed = self._timed.plus(
-            step._replace(
-                training_sec=times.seconds[Phase.WORK] + wait_sec,
-                data_wait_sec=wait_sec if self._sees_data_wait else None,
-            )
-        )
+        training_sec, known_wait_sec = times.seconds[Phase.WORK] + wait_sec, wait_sec if self._sees_data_wait else None
+        self._timed = self._timed.plus(Tally(1, step.batches, step.samples, 0, training_sec, known_wait_sec))
         self._unread_tokens += tokens
         if len(self._unread_tokens) > _MOST_UNREAD_TOKEN_COUNTS:
             self._read_tokens()

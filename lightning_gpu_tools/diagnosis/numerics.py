@@ -1,6 +1,5 @@
 """Findings about NaN and infinity."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -16,7 +15,7 @@ class Fault(NamedTuple):
     rank: int
     batch_idx: int
     loss: str | None  # "nan", "inf" or "-inf"; None if the loss was finite
-    bad_gradient: bool
+    reaches_weights: bool  # unless the update is stopped
 
 
 class BadMetric(NamedTuple):
@@ -25,16 +24,6 @@ class BadMetric(NamedTuple):
     name: str
     value: str
     weights_are_finite: bool | None = None  # not looked at within a training step
-
-
-def fault_in(
-    step: int, rank: int, batch_idx: int, bad_gradient: bool, losses: Sequence[tuple[int, float]]
-) -> Fault | None:
-    """``losses`` has the batch index and the loss of each backward pass that went into this update."""
-    for loss_batch_idx, loss in losses:
-        if not math.isfinite(loss):
-            return Fault(step, rank, loss_batch_idx, str(loss), bad_gradient)
-    return Fault(step, rank, batch_idx, None, True) if bad_gradient else None
 
 
 def update_finding(faults: Sequence[Fault], ranks: int, consequence: Consequence, skips: int = 0) -> Finding:

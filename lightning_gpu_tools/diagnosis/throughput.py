@@ -40,7 +40,7 @@ class Tally(NamedTuple):
     data_wait_sec: float | None = 0.0
 
     def plus(self, other: "Tally") -> "Tally":
-        return Tally._make(None if a is None or b is None else a + b for a, b in zip(self, other, strict=True))
+        return Tally._make([None if a is None or b is None else a + b for a, b in zip(self, other, strict=True)])
 
 
 def rates(ranks: Sequence[Tally]) -> dict[str, float]:

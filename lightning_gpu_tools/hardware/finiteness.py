@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -15,38 +14,47 @@ class FinitenessCheck:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._ones: dict[torch.device, Tensor] = {}
+        self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
         self._kinds_without_kernel: set[_Kind] = set()
+        self._needs_sorting = False
 
-    def any_non_finite(self, tensors: Iterable[Tensor]) -> Tensor:
-        """A float32 tensor of one element on the device: above 0 if any value is NaN or infinite."""
-        groups: defaultdict[_Kind, list[Tensor]] = defaultdict(list)
-        for tensor in tensors:
-            values = local_values(tensor)
-            groups[values.device, values.dtype].append(values)
-        verdict = torch.zeros(1, dtype=torch.float32, device=self._device)
-        for kind, group in groups.items():
-            if kind[0] == verdict.device:
-                self._flag(kind, group, verdict)
-            else:
-                elsewhere = torch.zeros_like(verdict, device=kind[0])
-                self._flag(kind, group, elsewhere)
-                verdict += elsewhere.to(self._device)
-        return verdict
+    def any_non_finite(self, tensors: list[Tensor]) -> Tensor:
+        """A float32 scalar on the device: above 0 if any value is NaN or infinite."""
+        with torch.no_grad():
+            # Most models have one kind of gradient, and sorting them would cost more than the check.
+            if not self._needs_sorting and set(map(type, tensors)) == {Tensor}:
+                if (verdict := self._by_scaler_kernel(tensors, self._device)) is not None:
+                    return verdict
+                self._needs_sorting = True
+            groups: defaultdict[_Kind, list[Tensor]] = defaultdict(list)
+            for values in map(local_values, tensors):
+                if values.numel():
+                    groups[values.device, values.dtype].append(values)
+            verdict = torch.zeros((), dtype=torch.float32, device=self._device)
+            for kind, group in groups.items():
+                verdict += self._of_one_kind(kind, group).to(self._device)
+            return verdict
 
-    def _flag(self, kind: _Kind, group: list[Tensor], verdict: Tensor) -> None:
+    def _of_one_kind(self, kind: _Kind, group: list[Tensor]) -> Tensor:
         if kind not in self._kinds_without_kernel:
-            if verdict.device not in self._ones:
-                self._ones[verdict.device] = torch.ones_like(verdict)
-            try:
-                # GradScaler's kernel, with a scale of 1. On a CPU it is ten times faster than a maximum.
-                torch._amp_foreach_non_finite_check_and_unscale_(group, verdict, self._ones[verdict.device])
-                return
-            except RuntimeError:  # CUDA has none for bfloat16. A real fault will come again below.
-                self._kinds_without_kernel.add(kind)
+            if (verdict := self._by_scaler_kernel(group, kind[0])) is not None:
+                return verdict
+            self._kinds_without_kernel.add(kind)
         # The largest magnitude can't overflow, as a sum of squares can, and NaN passes through it.
-        if filled := [tensor for tensor in group if tensor.numel()]:
-            verdict += ~torch.stack(torch._foreach_norm(filled, math.inf)).isfinite().all()
+        return ~torch.stack(torch._foreach_norm(group, math.inf)).isfinite().all()
+
+    def _by_scaler_kernel(self, tensors: list[Tensor], device: torch.device) -> Tensor | None:
+        """GradScaler's check, with a scale of 1. On a CPU it is ten times faster than a maximum."""
+        if device not in self._constants:
+            zero = torch.zeros((), dtype=torch.float32, device=device)
+            self._constants[device] = zero, zero + 1
+        zero, one = self._constants[device]
+        verdict = zero.clone()
+        try:
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, verdict, one)
+        except RuntimeError:  # sparse, on several devices, or bfloat16 on CUDA. A real fault will come again.
+            return None
+        return verdict
 
 
 def local_values(tensor: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ class BufferRollback:
                     self._slots.append((module._buffers, name))
         self._values = _SlotValues()
 
+    def __len__(self) -> int:
+        return len(self._slots)
+
     def save(self) -> None:
         self._values.save(self._slots)
 
@@ -69,8 +72,6 @@ class _SlotValues:
         self._groups: list[list[int]] = []
 
     def save(self, slots: list[_Slot]) -> None:
-        if not slots and not self._entries:
-            return
         values = [holder.get(name) for holder, name in slots]
         lengths = [len(value) if isinstance(value, list) else 0 for value in values]
         self._entries = list(zip(slots, values, lengths, strict=True))

@@ -15,6 +15,8 @@ class SampleCount(NamedTuple):
 
 
 def count_samples(batch: Any) -> SampleCount:
+    if isinstance(batch, Tensor):
+        return SampleCount(batch.size(0) if batch.ndim else None)
     if isinstance(input_ids := _field(batch, "input_ids"), Tensor) and input_ids.ndim > 1:
         return SampleCount(input_ids.shape[0])
     lengths = list(_lengths(batch))
@@ -27,13 +29,13 @@ def count_samples(batch: Any) -> SampleCount:
 
 def count_tokens(batch: Any) -> int | Tensor | None:
     """The tokens in ``input_ids`` that are not padding. Where that takes a mask, the sum stays on the device."""
+    if isinstance(batch, tuple | list):  # (encoding, labels)
+        return count_tokens(batch[0]) if batch else None
     if isinstance(input_ids := _field(batch, "input_ids"), Tensor):
         mask = _field(batch, "attention_mask")
         if isinstance(mask, Tensor) and mask.shape == input_ids.shape:
             return mask.count_nonzero()
         return input_ids.numel()
-    if isinstance(batch, tuple | list) and batch and not isinstance(batch[0], Tensor):
-        return count_tokens(batch[0])  # (encoding, labels)
     return None
 
 
@@ -88,4 +90,6 @@ def _parts(batch: Any) -> list[Any]:
 
 
 def _field(batch: Any, name: str) -> Any:
+    if isinstance(batch, Tensor | list):  # the usual cases, spared the slower checks
+        return None
     return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)

@@ -4,13 +4,12 @@
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.throughput import Phase
@@ -95,15 +94,13 @@ def follow_phases(cleanup: ExitStack, trainer: Trainer, enter: Callable[[Phase],
     """Call ``enter`` at each change of phase.
 
     The public hooks won't do. None fires before a fetch, and between any two of them lie other callbacks' hooks
-    and, under DDP, Lightning's own wait for the other ranks.
+    and, under DDP, Lightning's own wait for the other ranks. `Phase.WORK` also comes for a validation batch.
     """
     loop = trainer.fit_loop.epoch_loop
     fetching = partial(enter, Phase.DATA)
     intercept(cleanup, loop, "on_run_start", before=fetching, after=partial(enter, Phase.EPOCH_START))
     intercept(cleanup, loop, "_on_before_fetch", before=fetching)
-    intercept(
-        cleanup, trainer._logger_connector, "on_batch_start", before=lambda: trainer.training and enter(Phase.WORK)
-    )
+    intercept(cleanup, trainer._logger_connector, "on_batch_start", before=partial(enter, Phase.WORK))
     intercept(cleanup, loop.val_loop, "run", before=partial(enter, Phase.VALIDATION))
     intercept(cleanup, loop, "run", after=partial(enter, Phase.EPOCH_END))
 
@@ -126,14 +123,27 @@ def logged_accumulators(trainer: Trainer) -> list[Metric]:
     return [each for each in trainer.fit_loop.epoch_loop._results.values() if each.is_tensor and each.meta.on_epoch]
 
 
-def logged_values(trainer: Trainer, *, on_step: bool) -> Iterator[tuple[str, Tensor]]:
-    """The values that ``self.log`` holds now. ``callback_metrics`` could start a collective, or wait for the GPU."""
-    results = trainer._results
-    if results is None:
-        return
-    for each in results.values():
-        if each.has_reset or not (each.meta.on_step if on_step else each.meta.on_epoch):
-            continue
-        value = each._forward_cache if on_step else each._computed
-        if isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1:
-            yield results._forked_name(each, on_step)[0], value
+class LoggedValues:
+    """What ``self.log`` holds now. Reading ``callback_metrics`` could start a collective, or wait for the GPU."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._training = trainer, trainer.fit_loop.epoch_loop._results
+        self._seen: dict[str, Any] = {}
+
+    def of_batch(self) -> list[tuple[Any, Any]]:
+        """What training has logged since the last call, each with a handle for `name`. It runs at every step."""
+        new = []
+        for key, each in self._training.items():
+            value = each._forward_cache
+            if value is not self._seen.get(key) and each.meta.on_step:
+                self._seen[key] = value
+                new.append((each, value))
+        return new
+
+    def of_epoch(self) -> list[tuple[Any, Any]]:
+        """The same for the training, validation or test epoch that has just ended."""
+        results: dict[str, Any] = self._trainer._results or {}
+        return [(each, each._computed) for each in results.values() if each.meta.on_epoch and not each.has_reset]
+
+    def name(self, handle: Any) -> str:
+        return self._training._forked_name(handle, False)[0]

@@ -98,7 +98,7 @@ class Session:
         self.exchange = Exchange(trainer)
         me = Peer(trainer.node_rank, os.getpid(), self.accelerator.uuid())
         self.peers = [Peer(*fields) for fields in self.exchange.all_gather(me)]
-        self.epoch_finished = False
+        self.epoch_finished = self.has_trained = False
         self._clock: StepClock | None = None
         self._publisher = Publisher(trainer)
         self._unreported_batches = self._missed_a_report = False
@@ -114,18 +114,25 @@ class Session:
         return self._clock
 
     def start_training(self) -> None:
+        self.global_step = self.trainer.global_step  # read once a batch, for all members
+        self._before_batch, self._after_batch = self._members_with("before_batch"), self._members_with("after_batch")
         for member in self.members:
             member.attempt(member.start_training)
 
+    def _members_with(self, hook: str) -> list[tuple[Member, Callable[..., None]]]:
+        idle = getattr(Member, hook)
+        return [(each, getattr(each, hook)) for each in self.members if getattr(type(each), hook) is not idle]
+
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         self.epoch_finished = False
-        for member in self.members:
-            member.attempt(member.before_batch, batch, batch_idx)
+        for member, hook in self._before_batch:
+            member.attempt(hook, batch, batch_idx)
 
     def after_batch(self) -> None:
-        self._unreported_batches = True
-        for member in self.members:
-            member.attempt(member.after_batch)
+        self._unreported_batches = self.has_trained = True
+        self.global_step = self.trainer.global_step
+        for member, hook in self._after_batch:
+            member.attempt(hook)
         if internals.is_logging_step(self.trainer):
             self._report(internals.steps_logged(self.trainer))
 

@@ -10,6 +10,8 @@ from lightning_gpu_tools.hardware.accelerator import Timeline
 
 Receiver = Callable[[StepTimes], None]
 
+_MOST_UNREAD_MARKS = 256
+
 
 class StepClock:
     """Puts a mark into the device's queue at each change of phase, and reads the marks once they are reached.
@@ -25,14 +27,16 @@ class StepClock:
         self._times = StepTimes()
 
     def enter(self, phase: Phase) -> None:
-        if phase is not self.phase:
+        # Training's work follows a fetch. Otherwise it is a validation's.
+        if phase is not self.phase and (phase is not Phase.WORK or self.phase is Phase.DATA):
             self.phase = phase
             self._marks.append((self._timeline.mark(), phase, None))
 
     def end_step(self, receiver: Receiver) -> None:
-        """Close an optimizer step. ``receiver`` gets the times since the last one, when the device has got here."""
+        """Close an optimizer step. ``receiver`` gets the times since the last one, once the marks are read."""
         self._marks.append((self._timeline.mark(), self.phase, receiver))
-        self.read_marks()
+        if len(self._marks) > _MOST_UNREAD_MARKS:  # many at once cost less than a few at each step
+            self.read_marks()
 
     def read_marks(self) -> None:
         marks, timeline = self._marks, self._timeline
