@@ -46,6 +46,7 @@ def main() -> None:
         callbacks=[*callbacks],
         logger=logger,
         log_every_n_steps=5,
+        val_check_interval=0.5,
         enable_checkpointing=False,
         enable_model_summary=False,
         enable_progress_bar=sys.stdout.isatty(),
