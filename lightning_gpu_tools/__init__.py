@@ -40,9 +40,12 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The callbacks load on first use, so that findings and errors can be read without importing torch.
-    if name in __all__:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
         return getattr(import_module(f"{__name__}.callbacks"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    except AttributeError as error:  # `from ... import` would report a missing name, and hide the cause
+        raise ImportError(f"{name} could not be loaded: {error}") from error
 
 
 def __dir__() -> list[str]:

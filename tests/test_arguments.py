@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -128,4 +129,7 @@ def test_errors_pickle_with_their_finding(name):
 
 def test_findings_and_errors_import_without_torch():
     code = "import sys; from lightning_gpu_tools import Finding, NonFiniteError; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[1]).strip()
+        == "False"
+    )

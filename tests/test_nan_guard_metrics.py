@@ -23,7 +23,7 @@ class ConstantTarget(ValidatedRegressor):
 
     def validation_step(self, batch, batch_idx):
         super().validation_step(batch, batch_idx)
-        self.pearson.update(self.net(batch[0]).squeeze(1), torch.ones_like(batch[1]))
+        self.pearson.update(self.net(batch[0]).squeeze(1), torch.zeros_like(batch[1]))
         self.log("val_pearson", self.pearson)
 
     test_step = validation_step

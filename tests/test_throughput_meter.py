@@ -159,7 +159,7 @@ class Language(Regressor):
 
     def train_dataloader(self):
         sample = {"input_ids": torch.arange(FEATURES), "attention_mask": (torch.arange(FEATURES) < 5).long()}
-        return DataLoader([sample] * 64, batch_size=4, pin_memory=self.device.type != "cpu")
+        return DataLoader([sample] * 64, self.batch_size, pin_memory=self.device.type != "cpu")
 
 
 class WorkingLanguage(Language, Working):

@@ -16,16 +16,18 @@ from lightning_gpu_tools.sizes import MiB
 
 _T = TypeVar("_T")
 
+# Newer bindings raise this, which is no NVMLError, for some functions that the driver lacks.
+_Mismatch = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError_FunctionNotFound)
 # These say that a card, driver or binding lacks a reading. Any other error is a fault.
 _LACKING = (
     pynvml.NVMLError_NotSupported,
     pynvml.NVMLError_NoPermission,
     pynvml.NVMLError_FunctionNotFound,
     pynvml.NVMLError_ArgumentVersionMismatch,
-    pynvml.NVMLLibraryMismatchError,
+    _Mismatch,
     AttributeError,
 )
-_FAULTS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
+_FAULTS = (pynvml.NVMLError, _Mismatch, UnicodeDecodeError)
 
 
 class _Card(NamedTuple):

@@ -111,7 +111,10 @@ def _with_context(device):
 # From here on, as in torch.cuda.
 
 Event = torch.Event
-current_device = torch.accelerator.current_device_index
+
+
+def current_device():
+    return torch.accelerator.current_device_index()
 
 
 def empty_cache():
