@@ -1,15 +1,17 @@
 """MemoryAwareBatchSizeFinder: wherever the size lives, it is applied, and the search leaves no trace."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, TensorDataset, default_collate
 from torchmetrics import MeanMetric
 
 from lightning_gpu_tools import GPUToolsError, MemoryAwareBatchSizeFinder
@@ -190,6 +192,11 @@ class NeedsAHook(Regressor):
         return self.loss(batch) * self.scale
 
 
+class FetchesItself(Regressor):
+    def training_step(self, dataloader_iter):
+        return self.loss(next(dataloader_iter)[0])
+
+
 class OneShot(IterableDataset):
     def __init__(self):
         self.samples = iter(regression_data(64))
@@ -203,7 +210,8 @@ class OneShot(IterableDataset):
     [
         (IgnoresTheSize, None, {}, "gives batches of 4 whether batch_size is 2 or"),
         (Regressor, None, {"batch_arg_name": "bs"}, "no 'bs' to set on Regressor"),
-        (Regressor, None, {"min_batch_size": 100}, "more than the 64 samples"),
+        (Regressor, None, {"min_batch_size": 100}, "more than the 64 that a rank's data allows"),
+        (FetchesItself, None, {}, "takes a dataloader_iter"),
         (NeedsAHook, None, {}, "AttributeError.*make it in setup"),
         (Regressor, DataLoader(regression_data(8), batch_sampler=[[0, 1]]), {}, "passed to fit.* can't be changed"),
         (Regressor, DataLoader(regression_data(0), batch_size=4), {}, "gives no batch"),
@@ -219,10 +227,13 @@ def test_what_it_cannot_do_is_named_and_nothing_is_changed(model_class, loader, 
     assert (model.batch_size, trainer.callbacks, trainer.optimizers) == (4, callbacks, [])
 
 
-def test_a_stream_that_can_be_read_once_loses_nothing():
+@pytest.mark.parametrize(
+    "wrap", [lambda stream: stream, lambda stream: ChainDataset([stream])], ids=["bare", "chained"]
+)
+def test_a_stream_that_can_be_read_once_loses_nothing(wrap):
     stream = OneShot()
-    with pytest.raises(GPUToolsError, match="OneShot can be read only once"):
-        fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder()], DataLoader(stream, batch_size=4))
+    with pytest.raises(GPUToolsError, match="can be read only once"):
+        fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder()], DataLoader(wrap(stream), batch_size=4))
     assert len(list(stream)) == 64
 
 
@@ -261,3 +272,91 @@ def _sharded():
 
 def test_a_sharded_strategy_is_refused():
     assert all("ModelParallelStrategy shards" in message for message in run_ranks(_sharded))
+
+
+class SometimesUnused(Stateful):
+    def __init__(self, batch_size):
+        super().__init__(batch_size)
+        self.extra = nn.Parameter(torch.ones(1))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + (self.extra.sum() if batch_idx % 2 else 0)
+
+
+def _with_ddp_option(model_class, option):
+    return _with_and_without_search(CPU(), model_class, lambda: {"strategy": DDPStrategy(**{option: True})}, 2)
+
+
+@pytest.mark.parametrize(
+    ("model_class", "option"), [(Stateful, "static_graph"), (SometimesUnused, "find_unused_parameters")]
+)
+def test_the_trials_do_not_disturb_ddps_reducer(model_class, option):
+    for plain, searched in run_ranks(_with_ddp_option, model_class, option):
+        assert searched == plain
+
+
+class Noisy(TensorDataset):
+    def __init__(self):
+        super().__init__(*regression_data(32).tensors)
+        self.noise = random.Random(0)
+
+    def __getitem__(self, index):
+        return [each + self.noise.random() for each in super().__getitem__(index)]
+
+
+class OwnsEverything(Stateful):
+    def __init__(self, batch_size):
+        super().__init__(batch_size)
+        self.optimizer, self.data = torch.optim.SGD(self.parameters(), 0.01, 0.9), ConcatDataset([Noisy(), Noisy()])
+
+    def configure_optimizers(self):
+        return [self.optimizer], [torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.1)]
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size)
+
+
+def test_an_optimizer_and_datasets_that_the_module_keeps_are_put_back():
+    plain, searched = _with_and_without_search(CPU(), OwnsEverything)
+    assert searched == plain
+
+
+def test_a_loader_that_was_built_too_early_is_built_again():
+    class Eager(Regressor):
+        def setup(self, stage):
+            self.steps = self.trainer.estimated_stepping_batches
+
+    sizes = BatchSizes()
+    with pytest.warns(UserWarning, match="estimated_stepping_batches that early, it is stale"):
+        fit(CPU(), Eager(), [MemoryAwareBatchSizeFinder(max_batch_size=16), sizes])
+    assert sizes.seen == [16] * 4
+
+
+def test_a_collate_function_that_drops_samples_is_not_taken_for_the_end_of_the_data():
+    finder = MemoryAwareBatchSizeFinder(max_batch_size=100)
+    loader = DataLoader(regression_data(400), 4, collate_fn=lambda items: default_collate(items[: 2 + len(items) // 2]))
+    fit(CPU(), Regressor(), [finder], loader)
+    assert finder.result.batch_size == 100
+
+
+@pytest.mark.parametrize(
+    ("options", "batch_size"),
+    [({"val_check_interval": 8}, 8), ({"limit_train_batches": 0.25}, 16), ({"limit_val_batches": 0.25}, 4)],
+    ids=str,
+)
+def test_the_size_leaves_as_many_batches_as_the_trainer_needs(options, batch_size):
+    finder = MemoryAwareBatchSizeFinder()
+    fit(CPU(), ValidatedRegressor(), [finder], **options)
+    assert (finder.result.batch_size, finder.result.limited_by) == (batch_size, "dataset")
+
+
+def test_a_short_schedule_and_files_beside_the_logs_do_not_trouble_the_trials(tmp_path):
+    class Writes(ManualStateful):
+        def training_step(self, batch, batch_idx):
+            with open(Path(self.logger.log_dir, "steps.txt"), "a") as file:
+                print(len(batch[0]), file=file)
+            super().training_step(batch, batch_idx)
+
+    logger = CSVLogger(tmp_path, name="", version="")
+    fit(CPU(), Writes(2), [MemoryAwareBatchSizeFinder(max_batch_size=8)], max_steps=4, logger=logger)
+    assert (tmp_path / "steps.txt").read_text().split() == ["8"] * 4

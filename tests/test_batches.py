@@ -26,6 +26,7 @@ class Example:
         namedtuple("Pair", "x y")(torch.ones(5, 3), torch.ones(5)),
         {"epoch": torch.tensor(1), "inputs": {"image": torch.ones(5, 3)}, "note": "text"},
         Example(torch.ones(5, 3), list("abcde")),
+        (tuple(torch.ones(3, 8, side) for side in range(5)), (0, 1, 1, 0, 1)),
         ["a", "few", "raw", "text", "samples"],
         UserDict(position_ids=torch.ones(1, 9), input_ids=torch.ones(5, 9)),
         SimpleNamespace(num_graphs=5, x=torch.ones(700, 3)),

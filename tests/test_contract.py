@@ -77,6 +77,7 @@ def traces(trainer):
     found = [thread.name for thread in threading.enumerate() if "gpu-tools" in thread.name]
     loop, model = trainer.fit_loop.epoch_loop, trainer.lightning_module
     owners = (trainer, trainer.strategy, trainer.precision_plugin, trainer._logger_connector, trainer.fit_loop)
+    owners += (trainer._checkpoint_connector,)
     for owner in (*owners, loop, loop.val_loop, *model.modules(), *trainer.optimizers):
         found += [name for name, value in vars(owner).items() if callable(value) and hasattr(type(owner), name)]
         found += [name for name, value in vars(owner).items() if name.endswith("_hooks") and value]

@@ -7,13 +7,15 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities import grad_norm
 from torch import nn
-from torchmetrics import MeanSquaredError
+from torchmetrics import CatMetric, MeanSquaredError
 
 from lightning_gpu_tools import NaNGuard, NonFiniteError
 from lightning_gpu_tools.hardware.finiteness import FinitenessCheck
 from tests import simgpu
-from tests.support import Regressor, Working, codes, fit, make_trainer, training_state, waits_in_steps
+from tests.devices import CPU
+from tests.support import AtBatch, Regressor, Working, codes, fit, make_trainer, training_state, waits_in_steps
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[non-finite-")
 
@@ -72,7 +74,15 @@ def test_raise_leaves_the_state_of_the_last_good_step(device, fault, tmp_path):
 
 @pytest.mark.parametrize("fault", CODES)
 @pytest.mark.parametrize(
-    "options", [{}, {"gradient_clip_val": 0.5}, {"precision": "bf16-true"}, {"precision": "64-true"}], ids=str
+    "options",
+    [
+        {},
+        {"gradient_clip_val": 0.5},
+        {"gradient_clip_val": 0.5, "gradient_clip_algorithm": "value"},
+        {"precision": "bf16-true"},
+        {"precision": "64-true"},
+    ],
+    ids=str,
 )
 def test_skip_drops_the_update_and_goes_on(device, fault, options):
     guard, states, model = NaNGuard("skip"), States(), Faulty(fault, bad_batches=(5, 9))
@@ -270,3 +280,69 @@ def test_the_check_sees_every_bad_value_and_no_large_one(device, dtype):
     assert (large.cpu() == torch.finfo(dtype).max).all()
     for bad in (math.nan, math.inf, -math.inf):
         assert check.any_non_finite([*others, torch.tensor([1, bad], dtype=dtype).to(device.name)]).item() > 0
+
+
+@pytest.mark.parametrize("by_forward", [True, False])
+def test_a_skip_keeps_what_a_metric_has_collected_in_a_list(device, by_forward):
+    class Collects(Faulty):
+        def training_step(self, batch, batch_idx):
+            (self.seen if by_forward else self.seen.update)(torch.full((1,), float(batch_idx), device=self.device))
+            return self.faulty_loss(batch, batch_idx)
+
+    model = Collects("input")
+    model.seen = CatMetric()
+    fit(device, model, [NaNGuard("skip")])
+    assert model.seen.compute().tolist() == [index for index in range(16) if index != 5]
+
+
+def test_what_is_logged_after_the_skipped_step_is_put_back_too(device):
+    class LogsLate(Faulty):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("late", outputs["loss"], on_epoch=True)
+
+    guard = NaNGuard("skip", on_metric="raise")
+    logger = fit(device, LogsLate("input"), [guard]).logger
+    assert logger.values("late_epoch") == pytest.approx(logger.values("train_loss_epoch"))
+
+
+def test_a_skip_after_an_epoch_that_was_cut_short(device):
+    class CutShort(Faulty):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.bad_batches = (0,) if self.current_epoch else ()
+            return -1 if batch_idx == 8 else None
+
+        def training_step(self, batch, batch_idx):
+            self.log("count", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().training_step(batch, batch_idx)
+
+    assert fit(device, CutShort("input"), [NaNGuard("skip")], max_epochs=2).logger.values("count") == [8, 7]
+
+
+@pytest.mark.parametrize("action", ["raise", "warn"])
+def test_a_gradient_norm_that_is_logged_in_a_routine_overflow_is_no_fault(device, action):
+    class LogsNorm(Regressor):
+        def on_before_optimizer_step(self, optimizer):
+            self.log_dict(grad_norm(self, 2))
+
+    guard = NaNGuard(action, on_metric="raise")
+    logger = fit(device, LogsNorm(), [guard], plugins=scaled(device, 2.0**22), log_every_n_steps=1).logger
+    assert not math.isfinite(logger.values("grad_2.0_norm_total")[0])
+    assert guard.findings == []
+
+
+def test_lazy_buffers_are_put_back_once_they_exist():
+    model = Faulty("input")
+    model.net[1] = nn.LazyBatchNorm1d()
+    fit(CPU(), model, [NaNGuard("skip")])
+    assert is_finite(model)
+
+
+def test_testing_an_earlier_checkpoint_does_not_rewind_the_count(tmp_path):
+    class Tested(Faulty):
+        def test_step(self, batch):
+            pass
+
+    guard, model = NaNGuard("skip"), Tested("input")
+    trainer = fit(CPU(), model, [guard, AtBatch(1, lambda trainer: trainer.save_checkpoint(tmp_path / "early.ckpt"))])
+    trainer.test(model, model.train_dataloader(), ckpt_path=tmp_path / "early.ckpt", verbose=False)
+    assert guard.skipped_steps == 1

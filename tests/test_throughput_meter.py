@@ -8,10 +8,13 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_gpu_tools import ThroughputMeter
 from tests import simgpu
+from tests.devices import CPU
+from tests.ranks import run_ranks
 from tests.support import FEATURES, Regressor, Working, fit, regression_data, waits_in_steps
 
 
@@ -122,13 +125,14 @@ class SlowlyValidated(Working):
         return DataLoader(regression_data(8), batch_size=4)
 
 
-def test_validation_and_checkpoints_stay_out_of_the_rates(device, tmp_path):
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_validation_and_checkpoints_stay_out_of_the_rates(device, tmp_path, weights_only):
     class SlowDisk(TorchCheckpointIO):
         def save_checkpoint(self, *args, **kwargs):
             time.sleep(0.4)
             super().save_checkpoint(*args, **kwargs)
 
-    callbacks = [ThroughputMeter(), ModelCheckpoint(tmp_path, every_n_train_steps=5)]
+    callbacks = [ThroughputMeter(), ModelCheckpoint(tmp_path, every_n_train_steps=5, save_weights_only=weights_only)]
     options = {"val_check_interval": 6, "num_sanity_val_steps": 0, "enable_checkpointing": True, "plugins": SlowDisk()}
     logger = fit(device, SlowlyValidated(device, 0.005), callbacks, **options).logger
     assert max(figure(logger, "step_time_ms")) < 70  # either would add 100
@@ -243,3 +247,34 @@ def test_its_own_failure_costs_one_warning(device):
         trainer = fit(device, Regressor(), [ThroughputMeter(tokens_fn=lambda batch: {}["text"])])
     assert sum("stopped watching" in str(each.message) for each in caught) == 1
     assert trainer.global_step == 16
+
+
+def test_a_batch_that_is_abandoned_is_not_counted(device):
+    class CutShort(Regressor):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx == 8 else None
+
+    assert set(figure(fit(device, CutShort(), [ThroughputMeter()], max_epochs=2).logger, "global_batch_size")) == {4}
+
+
+def test_a_count_that_is_not_the_loaders_batch_size_is_named_once(device, said):
+    class TwoViews(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch[0]).square().mean()
+
+    loader = DataLoader(regression_data(32), 4, collate_fn=lambda items: torch.stack([default_collate(items)[0]] * 2))
+    fit(device, TwoViews(), [ThroughputMeter()], loader, max_epochs=2)
+    assert sum("counts 2 samples in a batch, though the loader's batch_size is 4" in line for line in said) == 1
+
+
+def _tensor_parallel():
+    class Parallel(Regressor):
+        def configure_model(self):
+            pass
+
+    strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    return fit(CPU(), Parallel(), [ThroughputMeter()], ranks=2, strategy=strategy).logger
+
+
+def test_ranks_that_share_a_batch_count_it_once():
+    assert set(figure(run_ranks(_tensor_parallel)[0], "global_batch_size")) == {4}

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_gpu_tools import GPUUtilizationMonitor
+from lightning_gpu_tools.hardware import sampler
 from tests import simgpu
 from tests.devices import CPU, SimulatedGPU
 from tests.ranks import run_ranks
@@ -98,7 +99,8 @@ def _with_workers(megabytes_each):
         torch.utils.data.get_worker_info().dataset.private = torch.ones(megabytes_each * MiB, dtype=torch.uint8)
 
     loader = DataLoader(regression_data(64), batch_size=4, num_workers=2, worker_init_fn=hold, persistent_workers=True)
-    _, logger = monitored(CPU(), Regressor(), AtBatch(6, lambda _: time.sleep(3)), loader=loader)
+    sampler._HOST_REST_FACTOR = 1  # in this process alone; on a slow machine the rest would outlast the run
+    _, logger = monitored(CPU(), Regressor(), AtBatch(6, lambda _: time.sleep(1)), loader=loader)
     del shared
     return max(logger.values("host/memory_used_mib")) - psutil.Process().memory_info().rss / MiB - 200
 

@@ -76,10 +76,6 @@ class SessionCallback(Callback, _StandaloneCallback, ABC, Generic[_MemberT]):
         if self._led_session:
             self._led_session.after_batch()
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._led_session:
-            self._led_session.saving_checkpoint()
-
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._led_session:
             self._led_session.end_epoch()

@@ -90,7 +90,7 @@ class _Finder(Member):
         if self.trainer.global_step == 0:  # a checkpoint is loaded after this
             self.outcome.values.pop("result", None)
         # This early, so that the real optimizers and schedules are made for the final size.
-        internals.before_optimizers(self.cleanup, self.trainer, self._set_batch_size)
+        internals.once_on_device(self.cleanup, self.trainer, self._set_batch_size)
 
     def _set_batch_size(self) -> None:
         if self._begun:  # the trials make optimizers too
@@ -118,6 +118,11 @@ class _Finder(Member):
             )
         if result:
             setting.apply(result.batch_size)
+            if internals.drop_training_loader(self.trainer):
+                notices.warn(
+                    f"{self.name}: the training loader was built before the batch size was set, and is built again. "
+                    "If you read estimated_stepping_batches that early, it is stale: read it in configure_optimizers."
+                )
 
     def _search(self, setting: BatchSizeSetting, memory: DeviceMemory) -> BatchSizeResult:
         callback = self._callback
@@ -161,7 +166,9 @@ class _Finder(Member):
 
     def _bound_by_dataset(self, search: Search, samples: int) -> None:
         if samples < search.smallest:
-            raise GPUToolsError(f"min_batch_size={search.smallest} is more than the {samples} samples that a rank has.")
+            raise GPUToolsError(
+                f"min_batch_size={search.smallest} is more than the {samples} that a rank's data allows."
+            )
         search.bound_by_dataset(samples)
 
     def _had_full_batch(self, outcome: TrialOutcome, earlier: list[TrialOutcome], search: Search) -> bool:
@@ -176,11 +183,15 @@ class _Finder(Member):
                 f"{first.trial.batch_size} or {size}. Build it from {name} in train_dataloader(), or give the right "
                 "name as batch_arg_name."
             )
-        counting_works = first.counted_samples == (first.declared_samples or first.trial.batch_size)
-        if counting_works and counted and counted < (declared or size):
-            self._bound_by_dataset(search, max(first.trial.batch_size, size * counted // (declared or size)))
-            return False
-        return True
+        if not outcome.data_ended or counted == (declared or size):
+            return True
+        counting_works = all(
+            each.counted_samples in (each.declared_samples or each.trial.batch_size, None) for each in earlier
+        )
+        available = size * counted // (declared or size) if counting_works and counted else 0
+        ran = max(each.trial.batch_size for each in earlier if each.trial.batch_size < size or each is first)
+        self._bound_by_dataset(search, max(ran, min(available, size - 1)))
+        return False
 
     def _does_not_fit(self, outcome: TrialOutcome, memory: DeviceMemory) -> BatchDoesNotFitError:
         weights = self.trainer.lightning_module.parameters()

@@ -1,6 +1,7 @@
 """NaNGuard: keeps NaN and infinity away from the weights."""
 
 import math
+from functools import partial
 from typing import Any, Literal, get_args
 
 from lightning.pytorch import LightningModule, Trainer
@@ -68,7 +69,8 @@ class NaNGuard(SessionCallback["_Guard"]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_version(state_dict)
-        self._outcome.values["skipped_steps"] = state_dict["skipped_steps"]
+        if self._member is None or self._member.trainer.state.fn == "fit":  # testing a checkpoint rewinds nothing
+            self._outcome.values["skipped_steps"] = state_dict["skipped_steps"]
 
 
 class _Guard(Member):
@@ -80,11 +82,13 @@ class _Guard(Member):
         self.watches_only = self._action == "warn" and not self.decides
         self._scaler = internals.loss_scaler(self.trainer)
         self._updates = UpdateWatch(session.accelerator, session.exchange, self._scaler)
-        self._metrics = MetricWatch(self.trainer, session.accelerator)
-        self._rollbacks: list[BufferRollback | MetricRollback] = []
+        self._metrics = MetricWatch(self.trainer, session.accelerator, self._updates.overflowed)
+        self._buffers: BufferRollback | None = None
+        self._metric_states: MetricRollback | None = None
         # The update in progress.
         self._batch_idx = self._step = 0
         self._update_checked, self._update_skipped = True, False
+        self._doomed: Optimizer | None = None
         self._consecutive_skips: dict[Optimizer, int] = {}
         # With "warn": faults on their way to rank 0, and there awaiting the slowest rank's verdicts.
         self._unsent_faults: list[Fault] = []
@@ -104,8 +108,7 @@ class _Guard(Member):
     def start_training(self) -> None:
         module, accelerator = self.trainer.lightning_module, self.session.accelerator
         if self._action != "warn":
-            buffers = BufferRollback(module)
-            self._rollbacks += [buffers] if buffers else []
+            buffers = self._buffers = BufferRollback(module)
             if buffers.too_large:
                 names, limit = ", ".join(buffers.too_large), format_bytes(LARGEST_BUFFER_BYTES)
                 self.say_once(f"buffers over {limit} are not put back after a bad batch: {names}.")
@@ -113,7 +116,9 @@ class _Guard(Member):
             self.say_once(f"{accelerator.device} has no events, so checks are read at logging steps, with a wait.")
         if self._action == "skip":
             own = [each for each in module.modules() if isinstance(each, Metric)]
-            self._rollbacks.append(MetricRollback(lambda: own + internals.logged_accumulators(self.trainer)))
+            self._metric_states = MetricRollback(lambda: own + internals.logged_accumulators(self.trainer))
+            internals.after_clipping(self.cleanup, self.trainer, self._drop_doomed_gradients)
+        internals.after_batch_metrics(self.cleanup, self.trainer, partial(self.attempt, self._end_of_batch))
         if not module.automatic_optimization and self._scaler is None:
             for optimizer in self.trainer.optimizers:
                 self.cleanup.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
@@ -122,14 +127,17 @@ class _Guard(Member):
         # Lightning's wrapper always passes a closure, and calls on_before_optimizer_step from it.
         if "closure" not in kwargs and len(args) == 1:
             self.attempt(self.check_update, optimizer)
+            self._drop_doomed_gradients()
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         self._batch_idx, self._step = batch_idx, self.session.global_step
         if self._update_checked:
             self._update_checked = self._update_skipped = False
             self._updates.forget_losses()
-            for rollback in self._rollbacks:
-                rollback.save()
+            if self._buffers:
+                self._buffers.save()
+            if self._metric_states:
+                self._metric_states.save()
 
     def note_loss(self, loss: Tensor) -> None:
         self._updates.note_loss(loss, self._batch_idx)
@@ -146,8 +154,8 @@ class _Guard(Member):
             self._consecutive_skips[optimizer] = 0
 
     def _stop_update(self, optimizer: Optimizer, faults: list[Fault]) -> None:
-        for rollback in self._rollbacks:
-            rollback.restore()
+        if self._buffers:
+            self._buffers.restore()
         skips = self._consecutive_skips.get(optimizer, 0)
         consequence: Consequence = "raised"
         if self._action == "skip":
@@ -158,6 +166,14 @@ class _Guard(Member):
             raise NonFiniteError(finding)
         self._update_skipped, self._consecutive_skips[optimizer] = True, skips + 1
         self.outcome.values["skipped_steps"] = self.outcome.values.get("skipped_steps", 0) + 1
+        # Zeros for now: the hooks and the clipping that follow expect gradients, and must not meet the bad ones.
+        optimizer.zero_grad(set_to_none=False)
+        self._doomed = optimizer
+
+    def _drop_doomed_gradients(self) -> None:
+        if self._doomed is None:
+            return
+        optimizer, self._doomed = self._doomed, None
         scaler_looks_later = self._scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
             if not scaler_looks_later:
@@ -165,10 +181,12 @@ class _Guard(Member):
             elif parameter.grad is not None:  # it fails if it finds no gradient, and skips if it finds this
                 parameter.grad.fill_(math.inf)
 
-    def after_batch(self) -> None:
+    def _end_of_batch(self) -> None:
         self._metrics.note_batch(self._step)
         if self._update_checked:
             self._metrics.close_update(skipped=self._update_skipped)
+            if self._update_skipped and self._metric_states:
+                self._metric_states.restore()
         if self._action == "warn":
             self._unsent_faults += self._updates.take_faults(wait=False)
             if self._unsent_faults and self.session.exchange.size == 1:  # with no rank to wait for, say it now
@@ -177,6 +195,8 @@ class _Guard(Member):
     def _end_of_any_epoch(self) -> None:
         if self.trainer.sanity_checking:  # two batches leave many a metric undefined
             return
+        if self.trainer.training:  # the epoch may have been cut short in mid-update, and its metrics are reset now
+            self._update_checked = True
         self.attempt(self._metrics.note_epoch, self.trainer.global_step)
         self._at_epoch_end = True
         self.session.confer([self])

@@ -58,7 +58,9 @@ class _Meter(Member):
     def __init__(self, callback: ThroughputMeter, session: Session) -> None:
         super().__init__(type(callback).__name__, session, callback._outcome)
         self._batch_size_fn, self._tokens_fn = callback.batch_size_fn, callback.tokens_fn
-        # The optimizer step in progress.
+        # The batch and the optimizer step in progress.
+        self._batch_samples: int | None = 0
+        self._batch_tokens: list[int | Readback] = []
         self._step_batches = 0
         self._step_samples: int | None = 0
         self._step_tokens: list[int | Readback] = []
@@ -70,7 +72,7 @@ class _Meter(Member):
         self._last_queued, self._last_timed = Tally(), Tally()
         self._whole_fit, self._whole_fit_times = Tally(), StepTimes()
         self._steps_to_warm_up = _WARM_UP_STEPS
-        self._has_tokens = False
+        self._has_tokens = self._doubted = False
 
     def start_training(self) -> None:
         self._clock = self.session.clock(self)
@@ -90,40 +92,49 @@ class _Meter(Member):
         self._stepped = True
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        samples = None
-        if self._sees_batches:
-            loaders = self.trainer.train_dataloader
-            parts = [batch] if isinstance(loaders, DataLoader) else list(batches.by_loader(batch, loaders))
-            samples = self._count_samples(parts) if self._batch_size_fn is None else int(self._batch_size_fn(batch))
-            for tokens in map(batches.count_tokens, parts) if self._tokens_fn is None else [self._tokens_fn(batch)]:
-                if isinstance(tokens, Tensor):
-                    self._step_tokens.append(self.session.accelerator.read_later(tokens.detach().reshape(())))
-                elif tokens is not None:
-                    self._step_tokens.append(int(tokens))
-        self._step_batches += 1
-        self._step_samples = None if samples is None or self._step_samples is None else self._step_samples + samples
+        # Counted now, since the step may take the batch apart. It is added up later, since the step may not run.
+        self._batch_samples, self._batch_tokens = None, []
+        if not self._sees_batches:
+            return
+        loaders = self.trainer.train_dataloader
+        parts = [batch] if isinstance(loaders, DataLoader) else list(batches.by_loader(batch, loaders))
+        if self._batch_size_fn is not None:
+            self._batch_samples = int(self._batch_size_fn(batch))
+        else:
+            self._batch_samples = self._count_samples(parts, loaders if batch_idx == 0 else None)
+        for tokens in map(batches.count_tokens, parts) if self._tokens_fn is None else [self._tokens_fn(batch)]:
+            if isinstance(tokens, Tensor):
+                self._batch_tokens.append(self.session.accelerator.read_later(tokens.detach().reshape(())))
+            elif tokens is not None:
+                self._batch_tokens.append(int(tokens))
 
-    def _count_samples(self, parts: list[Any]) -> int | None:
-        total = 0
+    def _count_samples(self, parts: list[Any], loader_to_compare: Any) -> int | None:
+        total, doubt = 0, None
         for samples, doubtful in map(batches.count_samples, parts):
             if samples is None:
                 self.say_once("found no tensor to count samples by. Pass batch_size_fn to get samples a second.")
                 return None
-            if doubtful:
-                self.say_once(
-                    "the tensors of a batch differ in their first dimension, and the most common one is taken for "
-                    "the batch size. If that is wrong, pass batch_size_fn."
-                )
             total += samples
+            doubt = "its tensors differ in their first dimension" if doubtful else doubt
+        declared = getattr(loader_to_compare, "batch_size", None)
+        if declared not in (None, total) and self.trainer.num_training_batches > 1:
+            doubt = f"the loader's batch_size is {declared}"
+        if doubt and not self._doubted:
+            self._doubted = True
+            self.say_once(f"counts {total} samples in a batch, though {doubt}. If that is wrong, pass batch_size_fn.")
         return total
 
     def after_batch(self) -> None:
-        global_step = self.session.global_step
-        if global_step == self._global_step and not self._stepped:
+        samples, so_far = self._batch_samples, self._step_samples
+        self._step_samples = None if samples is None or so_far is None else so_far + samples
+        self._step_tokens += self._batch_tokens
+        self._step_batches += 1
+        self._batch_samples, self._batch_tokens = 0, []  # for a batch that is None, and gets no before_batch
+        if self.session.global_step == self._global_step and not self._stepped:
             return
         self._queued = self._queued.plus(step := Tally(1, self._step_batches, self._step_samples))
         self._clock.end_step(partial(self._add_timed_step, step, self._step_tokens))
-        self._global_step, self._stepped = global_step, False
+        self._global_step, self._stepped = self.session.global_step, False
         self._step_batches, self._step_samples, self._step_tokens = 0, 0, []
 
     def _add_timed_step(self, step: Tally, tokens: list[int | Readback], times: StepTimes) -> None:
@@ -163,7 +174,10 @@ class _Meter(Member):
         return tallies if self._has_tokens else [tally._replace(tokens=None) for tally in tallies]
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
-        queued, timed, whole_fit = ([Tally(*fields) for fields in ranks] for ranks in zip(*readings, strict=True))
+        sharers = internals.ranks_sharing_a_batch(self.trainer)
+        queued, timed, whole_fit = (
+            [Tally(*fields).shared_by(sharers) for fields in ranks] for ranks in zip(*readings, strict=True)
+        )
         figures = {
             **throughput.rates(timed),
             "global_batch_size": throughput.global_batch_size(queued),

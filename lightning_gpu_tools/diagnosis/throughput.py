@@ -42,6 +42,10 @@ class Tally(NamedTuple):
     def plus(self, other: "Tally") -> "Tally":
         return Tally._make([None if a is None or b is None else a + b for a, b in zip(self, other, strict=True)])
 
+    def shared_by(self, ranks: int) -> "Tally":
+        """This rank's part, where that many ranks work on each batch together."""
+        return self._replace(samples=self.samples and self.samples / ranks, tokens=self.tokens and self.tokens / ranks)
+
 
 def rates(ranks: Sequence[Tally]) -> dict[str, float]:
     """Figures for the job. Each rank's rate is over its own steps, since each device lags its host differently."""

@@ -122,9 +122,10 @@ class Sampler:
                         return
                     subscriptions, request = list(self._subscriptions), self._requested
                 pids = [pid for each in subscriptions for pid in each.host_pids]
-                if pids and (started_sec := time.monotonic()) >= host_due_sec:
+                if pids and time.monotonic() >= host_due_sec:
+                    cpu_before_sec = time.thread_time()  # the wall time is mostly waits for the GIL
                     host_used_bytes = host_memory.job_bytes(pids)
-                    host_due_sec = started_sec + (time.monotonic() - started_sec) * _HOST_REST_FACTOR
+                    host_due_sec = time.monotonic() + (time.thread_time() - cpu_before_sec) * _HOST_REST_FACTOR
                 if nvml is None and any(each.wants_gpus for each in subscriptions):
                     nvml = NVML()
                     self.problem = nvml.problem

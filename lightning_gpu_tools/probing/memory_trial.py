@@ -30,6 +30,7 @@ class _Run(NamedTuple):
     step_sec: float = 0.0
     counted_samples: int | None = None
     declared_samples: int | None = None
+    data_ended: bool = False
     loader_ram_bytes: int = 0
     loader_shared_bytes: int = 0
 
@@ -41,6 +42,7 @@ class TrialOutcome(NamedTuple):
     measurement: Measurement
     counted_samples: int | None  # in the smallest rank's batch
     declared_samples: int | None  # by the loader's own batch_size
+    data_ended: bool  # on some rank, with this one batch
 
 
 class MemoryTrials:
@@ -53,10 +55,10 @@ class MemoryTrials:
         self._exchange, self._on_cpu = member.session.exchange, accelerator.is_cpu
         self._node = f"node {trainer.node_rank}"
         self._device = self._node if self._on_cpu else accelerator.uuid() or f"rank {trainer.global_rank}"
-        # DDP rebuilds its buckets in the second step, and the allocator keeps the first set.
+        # DDP's buckets come after the trials. It rebuilds them in the second step, and the allocator keeps both sets.
         trained = [each for each in trainer.lightning_module.parameters() if each.requires_grad]
         is_ddp = internals.is_a(trainer.strategy, "DDPStrategy")
-        self._late_bytes = sum(each.numel() * each.element_size() for each in trained) if is_ddp else 0
+        self._late_bytes = 2 * sum(each.numel() * each.element_size() for each in trained) if is_ddp else 0
         self._longest_trial_sec = 0.0
         memory.release()
         self._measure_idle()
@@ -84,7 +86,9 @@ class MemoryTrials:
             trial = Trial(batch_size, max(peaks), samples / max(each.step_sec for each in runs), measurement.fits)
         counts = [each.counted_samples for each in runs]
         counted = None if None in counts else min(count or 0 for count in counts)
-        return TrialOutcome(trial, measurement, counted, runs[0].declared_samples)
+        return TrialOutcome(
+            trial, measurement, counted, runs[0].declared_samples, any(each.data_ended for each in runs)
+        )
 
     def _run_here(self) -> _Run:
         cap_bytes = None
@@ -100,7 +104,7 @@ class MemoryTrials:
             if not is_out_of_memory(error):
                 raise
             return _Run(peak.peak_bytes, peak.peak_bytes, ran_out=True)
-        facts = data.counted_samples, data.declared_samples, data.loader_ram_bytes, data.loader_shared_bytes
+        facts = data[2:]  # all but the batches, which must be gone before the floor is measured
         del data
         return _Run(peak.peak_bytes, min(self._memory.live_bytes(), peak.peak_bytes), peak.squeezed, step_sec, *facts)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_gpu_tools.sizes import MiB
@@ -24,9 +25,11 @@ class BufferRollback:
         self._slots: list[_Slot] = []
         for prefix, module in model.named_modules():
             for name, buffer in module._buffers.items():
-                if buffer is not None and buffer.numel() * buffer.element_size() > LARGEST_BUFFER_BYTES:
+                if buffer is None or is_lazy(buffer):
+                    self._slots.append((module._buffers, name))
+                elif buffer.numel() * buffer.element_size() > LARGEST_BUFFER_BYTES:
                     self.too_large.append(f"{prefix}.{name}".lstrip("."))
-                elif buffer is None or (buffer.layout is torch.strided and 0 not in buffer.stride()):
+                elif buffer.layout is torch.strided and 0 not in buffer.stride():
                     self._slots.append((module._buffers, name))
         self._values = _SlotValues()
 
@@ -65,7 +68,7 @@ class _SlotValues:
     """Dictionary entries as they were, whether they were since replaced, changed in place or appended to."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[_Slot, Any, int]] = []
+        self._entries: list[tuple[_Slot, Any]] = []
         self._tensors: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._layout: list[Any] = []
@@ -73,9 +76,10 @@ class _SlotValues:
 
     def save(self, slots: list[_Slot]) -> None:
         values = [holder.get(name) for holder, name in slots]
-        lengths = [len(value) if isinstance(value, list) else 0 for value in values]
-        self._entries = list(zip(slots, values, lengths, strict=True))
-        self._tensors = [value for value in values if isinstance(value, Tensor)]
+        # A metric's forward clears its lists in place.
+        values = [value.copy() if isinstance(value, list) else value for value in values]
+        self._entries = list(zip(slots, values, strict=True))
+        self._tensors = [value for value in values if isinstance(value, Tensor) and not is_lazy(value)]
         layout = [(tensor.shape, tensor.dtype, tensor.device) for tensor in self._tensors]
         if layout != self._layout:
             self._layout, self._copies = layout, [torch.empty_like(tensor) for tensor in self._tensors]
@@ -88,10 +92,8 @@ class _SlotValues:
                 torch._foreach_copy_([self._copies[i] for i in group], [self._tensors[i] for i in group])
 
     def restore(self) -> None:
-        for (holder, name), value, length in self._entries:
-            holder[name] = value
-            if isinstance(value, list):
-                del value[length:]
+        for (holder, name), value in self._entries:
+            holder[name] = value.copy() if isinstance(value, list) else value
         with torch.inference_mode():  # a tensor made during validation can be written only here
             for tensor, copy in zip(self._tensors, self._copies, strict=True):
                 if tensor.shape == copy.shape:

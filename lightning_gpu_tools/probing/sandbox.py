@@ -1,5 +1,6 @@
 """A place to run training steps that leaves no trace."""
 
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.device_memory import is_out_of_memory
 from lightning_gpu_tools.probing.snapshot import Attributes, RandomStreams, TensorValues
-from lightning_gpu_tools.trainer import batches
+from lightning_gpu_tools.trainer import batches, internals
 from lightning_gpu_tools.trainer.loaders import BatchSizeSetting, Loaders
 from lightning_gpu_tools.trainer.rehearsal import Rehearsal
 
@@ -22,6 +23,7 @@ class TrialData(NamedTuple):
     validation_batches: list[Any]
     counted_samples: int | None
     declared_samples: int | None
+    data_ended: bool
     loader_ram_bytes: int
     loader_shared_bytes: int
 
@@ -43,6 +45,8 @@ class Sandbox:
             raise GPUToolsError(
                 "The model has lazy parameters. Run one forward pass before fit(), to give them shapes."
             )
+        if internals.step_fetches_own_batches(self._trainer):
+            raise GPUToolsError("training_step takes a dataloader_iter, so there is no batch to try. Drop the finder.")
         with ExitStack() as stack:
             stack.callback(RandomStreams(self._accelerator).restore)
             self._original = Attributes(self._module.modules())
@@ -55,6 +59,7 @@ class Sandbox:
             # Autotuning tries workspaces as large as the free memory, which says nothing of what a batch needs.
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = False
+            self._scratch_folder = stack.enter_context(tempfile.TemporaryDirectory())
             self._exit = stack.pop_all()
         return self
 
@@ -62,13 +67,19 @@ class Sandbox:
         self._exit.close()
 
     def prepare(self, batch_size: int) -> int | None:
-        """Make the trial optimizers. Returns the samples that each rank has, where that is known."""
+        """Make the trial optimizers. Returns the largest batch size that the data allows, where that is known."""
         self._setting.apply(batch_size)
         loaders = Loaders(self._trainer)
         self._original.add(loaders.stateful_parts())
-        self._rehearsal.begin(loaders.combined)
-        self._between_trials = Attributes([*self._module.modules(), *self._trainer.optimizers])
-        return loaders.samples_per_rank()
+        bounds = [loaders.largest_batch_size()]
+        if self._validates and internals.fewest_batches(self._trainer, validation=True) > 1:
+            validation = Loaders(self._trainer, validation=True)
+            if validation.declared_batch_size() == batch_size * len(validation.each):  # it follows the setting
+                bounds.append(validation.largest_batch_size())
+        self._rehearsal.begin(loaders.combined, self._scratch_folder)
+        schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
+        self._between_trials = Attributes([*self._module.modules(), *self._trainer.optimizers, *schedulers])
+        return min(filter(None, bounds), default=None)
 
     @contextmanager
     def trial(self, batch_size: int) -> Iterator[None]:
@@ -93,6 +104,7 @@ class Sandbox:
             validation,
             counted_samples=None if None in counts else sum(filter(None, counts)),
             declared_samples=loaders.declared_batch_size(),
+            data_ended=loaders.ended,
             loader_ram_bytes=in_flight[0] + more[0],
             loader_shared_bytes=in_flight[1] + more[1],
         )

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.sizes import MiB
@@ -45,6 +47,8 @@ class Attributes:
             if len(value) <= _LARGEST_SEARCHED_CONTAINER:
                 for item in value.values() if isinstance(value, dict) else value:
                     self._save(item)
+        elif isinstance(value, Optimizer | LRScheduler):
+            self._save(vars(value))
         elif (state := _generator_state(value)) is not None:
             self._generators.append((value, state))
 

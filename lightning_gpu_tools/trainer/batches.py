@@ -19,6 +19,8 @@ def count_samples(batch: Any) -> SampleCount:
         return SampleCount(batch.size(0) if batch.ndim else None)
     if isinstance(input_ids := _field(batch, "input_ids"), Tensor) and input_ids.ndim > 1:
         return SampleCount(input_ids.shape[0])
+    if _is_zipped(batch):
+        return SampleCount(len(batch[0]))
     lengths = list(_lengths(batch))
     if not lengths:
         return SampleCount(None)
@@ -60,6 +62,13 @@ def tensor_bytes(batch: Any) -> int:
     if isinstance(size_bytes := getattr(batch, "nbytes", None), int):
         return size_bytes
     return sum(map(tensor_bytes, _parts(batch)))
+
+
+def _is_zipped(batch: Any) -> bool:
+    """``tuple(zip(*samples))``, as detection models collate images of different sizes."""
+    if not isinstance(batch, tuple | list) or not batch or type(batch[0]) is not tuple:
+        return False
+    return all(type(part) is tuple and len(part) == len(batch[0]) for part in batch)
 
 
 def _lengths(batch: Any) -> Iterator[int]:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.throughput import Phase
@@ -45,7 +46,7 @@ def is_logging_step(trainer: Trainer) -> bool:
 
 def step_fetches_own_batches(trainer: Trainer) -> bool:
     """Whether ``training_step`` takes a ``dataloader_iter``."""
-    return is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
+    return is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
 
 
 def loader_source(trainer: Trainer, *, validation: bool = False) -> Any:
@@ -94,7 +95,7 @@ def follow_phases(cleanup: ExitStack, trainer: Trainer, enter: Callable[[Phase],
     """Call ``enter`` at each change of phase.
 
     The public hooks won't do. None fires before a fetch, and between any two of them lie other callbacks' hooks
-    and, under DDP, Lightning's own wait for the other ranks. `Phase.WORK` also comes for a validation batch.
+    and, under DDP, Lightning's own wait for the other ranks.
     """
     loop = trainer.fit_loop.epoch_loop
     fetching = partial(enter, Phase.DATA)
@@ -102,6 +103,7 @@ def follow_phases(cleanup: ExitStack, trainer: Trainer, enter: Callable[[Phase],
     intercept(cleanup, loop, "_on_before_fetch", before=fetching)
     intercept(cleanup, trainer._logger_connector, "on_batch_start", before=partial(enter, Phase.WORK))
     intercept(cleanup, loop.val_loop, "run", before=partial(enter, Phase.VALIDATION))
+    intercept(cleanup, trainer._checkpoint_connector, "dump_checkpoint", before=partial(enter, Phase.CHECKPOINT))
     intercept(cleanup, loop, "run", after=partial(enter, Phase.EPOCH_END))
 
 
@@ -113,9 +115,48 @@ def after_epoch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) ->
     intercept(cleanup, trainer._logger_connector, "on_epoch_end", after=action)
 
 
-def before_optimizers(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
-    """Call ``action`` when the model is on its device and ``configure_optimizers`` is about to run."""
-    intercept(cleanup, trainer.strategy, "setup_optimizers", before=action)
+def after_batch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` once a training batch has logged all it will. The module's hook runs after the callbacks'."""
+    intercept(cleanup, trainer._logger_connector, "on_batch_end", before=lambda: trainer.training and action())
+
+
+def after_clipping(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` when nothing is left between the gradients and the optimizer."""
+    intercept(cleanup, trainer.precision_plugin, "_after_closure", after=action)
+
+
+def once_on_device(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` when the model is on its device, and has neither optimizers nor DDP's hooks on it yet."""
+    strategy = trainer.strategy
+    intercept(
+        cleanup, strategy, "configure_ddp" if is_a(strategy, "DDPStrategy") else "setup_optimizers", before=action
+    )
+
+
+def drop_training_loader(trainer: Trainer) -> bool:
+    """Have the fit build its loader anew. Returns whether it had one."""
+    loop = trainer.fit_loop
+    if loop._combined_loader is None:
+        return False
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    loop._combined_loader = loop._data_fetcher = None
+    return True
+
+
+def fewest_batches(trainer: Any, *, validation: bool) -> int:
+    """The Trainer refuses a loader with fewer batches than this."""
+    limit = trainer.limit_val_batches if validation else trainer.limit_train_batches
+    interval, batches = trainer.val_check_interval, 1
+    if isinstance(interval, int) and not validation and trainer.limit_val_batches and trainer.check_val_every_n_epoch:
+        batches = interval
+    return math.ceil(batches / limit) if isinstance(limit, float) and limit else batches
+
+
+def ranks_sharing_a_batch(trainer: Trainer) -> int:
+    """More than one under tensor parallelism."""
+    replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
+    return max(1, trainer.world_size // replicas) if replicas else 1
 
 
 def logged_accumulators(trainer: Trainer) -> list[Metric]:

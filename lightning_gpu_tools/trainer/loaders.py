@@ -46,12 +46,18 @@ class BatchSizeSetting:
 
 
 class Loaders:
-    """The training or validation loaders, as the user's code builds them now."""
+    """The training or validation loaders, as the user's code builds them now.
+
+    Attributes:
+        ended: `first_batches` found that a loader of unknown length has no second batch.
+    """
 
     def __init__(self, trainer: Trainer, *, validation: bool = False) -> None:
         given = internals.loader_source(trainer, validation=validation).dataloader()
         self.combined = CombinedLoader(given.iterables if internals.is_a(given, "CombinedLoader") else given)
         self.each: list[Any] = list(self.combined.flattened)
+        self.ended = False
+        self._fewest_batches = internals.fewest_batches(trainer, validation=validation)
         self._ranks = trainer.world_size if internals.adds_distributed_sampler(trainer) else 1
         for loader in self.each:
             if _reads_only_once(loader):
@@ -65,19 +71,16 @@ class Loaders:
         samplers = [getattr(loader, "batch_sampler", None) for loader in self.each]
         names = ("dataset", "sampler", "collate_fn")
         parts = [getattr(owner, name, None) for owner in (*self.each, *samplers) for name in names]
-        for part in parts:  # grows as it goes, through Subset and the like
-            if (inner := getattr(part, "dataset", None)) is not None and all(inner is not each for each in parts):
-                parts.append(inner)
-        return [*self.each, *samplers, *parts]
+        return [*self.each, *samplers, *(inner for part in parts for inner in _with_inner_datasets(part))]
 
     def declared_batch_size(self) -> int | None:
         sizes = [getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in self.each]
         return sum(filter(None, sizes)) if all(isinstance(size, int) for size in sizes) else None
 
-    def samples_per_rank(self) -> int | None:
-        """``None`` unless every loader is a plain one with a length."""
+    def largest_batch_size(self) -> int | None:
+        """That leaves each rank the batches it needs. ``None`` unless every loader is a plain one with a length."""
         counts = [self._samples_in(loader) for loader in self.each]
-        return None if None in counts else min(count or 0 for count in counts)
+        return None if None in counts else min(count or 0 for count in counts) // self._fewest_batches
 
     def _samples_in(self, loader: Any) -> int | None:
         if not _has_plain_batches(loader) or isinstance(loader.dataset, IterableDataset):
@@ -88,7 +91,12 @@ class Loaders:
 
     def first_batches(self) -> list[Any]:
         """One batch of each loader; ``None`` of an empty one."""
-        return [next(iter(_for_one_batch(loader)), None) for loader in self.each]
+        first = []
+        for loader in self.each:
+            iterator = iter(_for_one_batch(loader))
+            first.append(next(iterator, None))
+            self.ended |= self._samples_in(loader) is None and next(iterator, None) is None
+        return first
 
     def nested(self, first_batches: list[Any]) -> Any:
         """The batches as ``training_step`` gets them."""
@@ -126,7 +134,18 @@ def _reads_only_once(loader: Any) -> bool:
     data = getattr(loader, "dataset", loader)
     if isinstance(loader, DataLoader) and not isinstance(data, IterableDataset):
         return False
-    return any(isinstance(each, Iterator) for each in (data, *getattr(data, "__dict__", {}).values()))
+    held = (each for part in _with_inner_datasets(data) for each in (part, *getattr(part, "__dict__", {}).values()))
+    return any(isinstance(each, Iterator) for each in held)
+
+
+def _with_inner_datasets(dataset: Any) -> Iterator[Any]:
+    """Through Subset, ConcatDataset, ChainDataset and the like."""
+    yield dataset
+    attributes = getattr(dataset, "__dict__", {})
+    several = attributes.get("datasets")
+    for inner in (attributes.get("dataset"), *(several if isinstance(several, list | tuple) else ())):
+        if inner is not None and inner is not dataset:
+            yield from _with_inner_datasets(inner)
 
 
 def _changed(loader: Any, **attributes: Any) -> Any:

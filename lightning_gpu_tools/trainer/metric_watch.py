@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ _Logged = tuple[int, list[tuple[Any, Any]]]  # a step, and the handles and value
 class MetricWatch:
     """A step only keeps references to its values. They go to the host together, in one copy."""
 
-    def __init__(self, trainer: Trainer, accelerator: Accelerator) -> None:
-        self._trainer, self._accelerator = trainer, accelerator
+    def __init__(self, trainer: Trainer, accelerator: Accelerator, overflowed: Callable[[int], bool]) -> None:
+        self._trainer, self._accelerator, self._overflowed = trainer, accelerator, overflowed
         self._logged = internals.LoggedValues(trainer)
         self._of_open_update: list[_Logged] = []
         self._unsent: list[_Logged] = []
@@ -74,6 +75,9 @@ class MetricWatch:
         while self._sent and (wait or self._sent[0][1].arrived()):
             sources, readback = self._sent.popleft()
             for (step, handle), value in zip(sources, readback.value(), strict=True):
-                if not math.isfinite(value) and (name := self._logged.name(handle)) not in self._named:
+                # A logged gradient norm is infinite whenever a scaler overflows.
+                if math.isfinite(value) or self._overflowed(step):
+                    continue
+                if (name := self._logged.name(handle)) not in self._named:
                     self._named.add(name)
                     self._bad.append(BadMetric(step, self._trainer.global_rank, name, str(value)))

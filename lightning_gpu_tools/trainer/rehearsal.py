@@ -16,6 +16,20 @@ from lightning.pytorch.trainer import call
 from lightning_gpu_tools.trainer import internals
 
 
+class _ScratchLogger(DummyLogger):
+    """Logs nothing, and has a folder for a step that writes files next to its logs."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder
+
+    log_dir = root_dir = save_dir
+
+
 class Rehearsal:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
@@ -30,12 +44,11 @@ class Rehearsal:
             *(loop.automatic_optimization, loop.manual_optimization),
         ]
 
-    def begin(self, combined_loader: Any) -> None:
+    def begin(self, combined_loader: Any, scratch_folder: str) -> None:
         """Put stand-ins everywhere, and make optimizers that will be thrown away."""
         trainer, loop = self._trainer, self._loop
         trainer.callbacks, trainer.profiler = [], PassThroughProfiler()
-        trainer.loggers = [DummyLogger() for _ in trainer.loggers]
-        trainer.strategy.model = trainer.lightning_module  # without DDP's wrapper, whose reducer keeps state
+        trainer.loggers = [_ScratchLogger(scratch_folder) for _ in trainer.loggers]
         loop.batch_progress = type(loop.batch_progress)()
         automatic, manual = loop.automatic_optimization, loop.manual_optimization
         automatic.optim_progress = copy.deepcopy(automatic.optim_progress)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 
 from lightning_gpu_tools import notices
-from lightning_gpu_tools.diagnosis.throughput import Phase
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.sampler import Sampler
@@ -109,8 +108,7 @@ class Session:
         """The step clock. It starts, at the first asker's risk, only if some member asks for it."""
         if self._clock is None:
             clock = self._clock = StepClock(self.accelerator.timeline)
-            self._enter_phase = partial(member.attempt, clock.enter)
-            internals.follow_phases(member.cleanup, self.trainer, self._enter_phase)
+            internals.follow_phases(member.cleanup, self.trainer, partial(member.attempt, clock.enter))
         return self._clock
 
     def start_training(self) -> None:
@@ -135,11 +133,6 @@ class Session:
             member.attempt(hook)
         if internals.is_logging_step(self.trainer):
             self._report(internals.steps_logged(self.trainer))
-
-    def saving_checkpoint(self) -> None:
-        # One that follows a validation or an epoch is part of what those cost.
-        if self._clock is not None and self._clock.phase is Phase.WORK:
-            self._enter_phase(Phase.CHECKPOINT)
 
     def end_epoch(self) -> None:
         self.epoch_finished = True

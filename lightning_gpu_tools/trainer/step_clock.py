@@ -11,6 +11,8 @@ from lightning_gpu_tools.hardware.accelerator import Timeline
 Receiver = Callable[[StepTimes], None]
 
 _MOST_UNREAD_MARKS = 256
+# Any other batch is a validation's, and any other checkpoint is part of what a validation or an epoch's end costs.
+_ONLY_AFTER = {Phase.WORK: Phase.DATA, Phase.CHECKPOINT: Phase.WORK}
 
 
 class StepClock:
@@ -27,8 +29,7 @@ class StepClock:
         self._times = StepTimes()
 
     def enter(self, phase: Phase) -> None:
-        # Training's work follows a fetch. Otherwise it is a validation's.
-        if phase is not self.phase and (phase is not Phase.WORK or self.phase is Phase.DATA):
+        if phase is not self.phase and _ONLY_AFTER.get(phase, self.phase) is self.phase:
             self.phase = phase
             self._marks.append((self._timeline.mark(), phase, None))
 

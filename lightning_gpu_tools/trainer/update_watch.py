@@ -13,7 +13,7 @@ from lightning_gpu_tools.hardware.finiteness import FinitenessCheck, local_value
 from lightning_gpu_tools.trainer.exchange import Exchange
 
 # A GradScaler halves its scale at each overflow. Gradients that are still not finite down here did not overflow.
-_COLLAPSED_LOSS_SCALE = 2.0**-4
+_COLLAPSED_LOSS_SCALE = 0.05
 _MOST_UNREAD_UPDATES = 256
 
 
@@ -25,7 +25,10 @@ class _Unread(NamedTuple):
 
 
 class UpdateWatch:
-    """Each update gets a verdict on the device: a flag for the gradients, followed by the losses that went into it."""
+    """Each update gets a verdict on the device: a flag for the gradients, followed by the losses that went into it.
+
+    The flag is 0 if they are finite, below 0 for a scaler's routine overflow, and above 0 for a fault.
+    """
 
     def __init__(self, accelerator: Accelerator, exchange: Exchange, scaler: Any) -> None:
         self._accelerator, self._exchange, self._scaler = accelerator, exchange, scaler
@@ -35,6 +38,8 @@ class UpdateWatch:
         self._loss_batch_indices: list[int] = []
         self._losses_checked = False
         self._unread: deque[_Unread] = deque()
+        self._late_faults: list[Fault] = []
+        self._overflow_steps: deque[int] = deque(maxlen=1024)
         self._weights_ruined = False
 
     @property
@@ -59,12 +64,11 @@ class UpdateWatch:
         if self._exchange.size == 1:
             fault = self._fault(verdict.tolist(), step, batch_idx, self._loss_batch_indices)
             return [fault] if fault else []
-        anywhere = (verdict[:1] + ~verdict.isfinite().all()).float()
+        anywhere = ((verdict[:1] > 0) | ~verdict.isfinite().all()).float()
         self._exchange.max_on_device(anywhere)
-        if not anywhere.item():
-            return []
-        own = self._fault(verdict.tolist(), step, batch_idx, self._loss_batch_indices)
-        return [Fault(*fields) for fields in self._exchange.all_gather(own) if fields]
+        on_any_rank, *values = torch.cat([anywhere, verdict]).tolist()
+        own = self._fault(values, step, batch_idx, self._loss_batch_indices)
+        return [Fault(*fields) for fields in self._exchange.all_gather(own) if fields] if on_any_rank else []
 
     def check_later(self, gradients: list[Tensor], step: int, batch_idx: int) -> None:
         """Start a check whose result `take_faults` will give."""
@@ -74,25 +78,34 @@ class UpdateWatch:
     def take_faults(self, *, wait: bool) -> list[Fault]:
         """This rank's faults, among the verdicts that have reached the host."""
         # Without events, a verdict never arrives by itself.
-        wait = wait or (len(self._unread) > _MOST_UNREAD_UPDATES and not self._accelerator.times_own_work)
-        faults = []
+        self._read(wait=wait or (len(self._unread) > _MOST_UNREAD_UPDATES and not self._accelerator.times_own_work))
+        faults, self._late_faults = self._late_faults, []
+        return faults
+
+    def overflowed(self, step: int) -> bool:
+        """Whether the scaler dropped this recent step, as a matter of routine."""
+        self._read(wait=False)
+        return step in self._overflow_steps
+
+    def _read(self, *, wait: bool) -> None:
         while self._unread and (wait or self._unread[0].verdict.arrived()):
             step, batch_idx, loss_batch_indices, verdict = self._unread.popleft()
             fault = self._fault(verdict.value(), step, batch_idx, loss_batch_indices)
             if fault and not self._weights_ruined:  # after that every step is bad, and tells nothing new
                 self._weights_ruined = fault.reaches_weights
-                faults.append(fault)
-        return faults
+                self._late_faults.append(fault)
 
     def _verdict(self, gradients: list[Tensor]) -> Tensor:
         self._losses_checked = True
         bad_gradient = self._finiteness.any_non_finite(gradients)
         if self._scaler is not None:
-            bad_gradient *= self._scaler.scale(torch.ones_like(bad_gradient)) < _COLLAPSED_LOSS_SCALE
+            bad_gradient *= torch.sign(_COLLAPSED_LOSS_SCALE - self._scaler.scale(torch.ones_like(bad_gradient)))
         return torch.stack([bad_gradient, *self._losses])
 
     def _fault(self, verdict: list[float], step: int, batch_idx: int, loss_batch_indices: list[int]) -> Fault | None:
-        if not verdict[0] and all(map(math.isfinite, verdict)):
+        if verdict[0] < 0:
+            self._overflow_steps.append(step)
+        if verdict[0] <= 0 and all(map(math.isfinite, verdict)):
             return None
         reaches_weights = verdict[0] > 0 and self._scaler is None  # a scaler skips by itself
         for loss_batch_idx, loss in zip(loss_batch_indices, verdict[1:], strict=True):
