@@ -1,7 +1,6 @@
 """ThroughputMeter: how fast training really goes, and how long it has to go."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,9 +14,9 @@ from lightning_gpu_tools.hardware.accelerator import Readback
 from lightning_gpu_tools.trainer import batches, internals
 from lightning_gpu_tools.trainer.session import Member, Session
 
-# The first steps compile, tune kernels, allocate optimizer state and rebuild DDP's buckets.
-_WARM_UP_STEPS = 3
-_MOST_UNREAD_TOKEN_COUNTS = 256
+_MOST_UNSUMMED_STEPS = 256
+
+_Step = tuple[int, int | None, list[int | Readback]]  # its batches, its samples, and the tokens of each batch
 
 
 class ThroughputMeter(SessionCallback["_Meter"]):
@@ -67,15 +66,16 @@ class _Meter(Member):
         self._stepped = False
         # Since the last report: as the host has queued it, and as the device has finished it.
         self._queued, self._timed = Tally(), Tally()
-        self._unread_tokens: list[int | Readback] = []
+        self._queued_steps: list[_Step] = []
         # The latest of each that held a step.
         self._last_queued, self._last_timed = Tally(), Tally()
         self._whole_fit, self._whole_fit_times = Tally(), StepTimes()
-        self._steps_to_warm_up = _WARM_UP_STEPS
         self._has_tokens = self._doubted = False
 
     def start_training(self) -> None:
         self._clock = self.session.clock(self)
+        self._clock.subscribe(self._add_timed_steps)
+        self._loaders = self.trainer.train_dataloader
         self._global_step = self.trainer.global_step
         self._sees_batches = not internals.step_fetches_own_batches(self.trainer)
         self._sees_data_wait = self._sees_batches and self.session.accelerator.times_own_work
@@ -96,7 +96,9 @@ class _Meter(Member):
         self._batch_samples, self._batch_tokens = None, []
         if not self._sees_batches:
             return
-        loaders = self.trainer.train_dataloader
+        if batch_idx == 0:  # they may have been reloaded
+            self._loaders = self.trainer.train_dataloader
+        loaders = self._loaders
         parts = [batch] if isinstance(loaders, DataLoader) else list(batches.by_loader(batch, loaders))
         if self._batch_size_fn is not None:
             self._batch_samples = int(self._batch_size_fn(batch))
@@ -132,39 +134,41 @@ class _Meter(Member):
         self._batch_samples, self._batch_tokens = 0, []  # for a batch that is None, and gets no before_batch
         if self.session.global_step == self._global_step and not self._stepped:
             return
-        self._queued = self._queued.plus(step := Tally(1, self._step_batches, self._step_samples))
-        self._clock.end_step(partial(self._add_timed_step, step, self._step_tokens))
+        step = (self._step_batches, self._step_samples, self._step_tokens)
+        self._clock.end_step(step)
+        self._queued_steps.append(step)
+        if len(self._queued_steps) > _MOST_UNSUMMED_STEPS:
+            self._sum_queued_steps()
         self._global_step, self._stepped = self.session.global_step, False
         self._step_batches, self._step_samples, self._step_tokens = 0, 0, []
 
-    def _add_timed_step(self, step: Tally, tokens: list[int | Readback], times: StepTimes) -> None:
+    def _sum_queued_steps(self) -> None:
+        self._queued, self._queued_steps = self._queued.plus(_counts_of(self._queued_steps)), []
+
+    def _add_timed_steps(self, times: StepTimes, steps: list[_Step]) -> None:
         for phase in (Phase.VALIDATION, Phase.CHECKPOINT, Phase.EPOCH_END):
-            if times.visits[phase]:
-                self._whole_fit_times.add(phase, times.seconds[phase], times.visits[phase])
-        if self._steps_to_warm_up:
-            self._steps_to_warm_up -= 1
+            self._whole_fit_times.add(phase, times.seconds[phase], times.visits[phase])
+        if times.warming_up:
             return
         self._whole_fit_times.add(Phase.EPOCH_START, times.seconds[Phase.EPOCH_START])
+        # The device has finished these steps, so their counts have arrived.
+        tokens = [each if isinstance(each, int) else each.value() for _, _, counts in steps for each in counts]
+        self._has_tokens |= bool(tokens)
         wait_sec = times.seconds[Phase.DATA]
-        training_sec, known_wait_sec = times.seconds[Phase.WORK] + wait_sec, wait_sec if self._sees_data_wait else None
-        self._timed = self._timed.plus(Tally(1, step.batches, step.samples, 0, training_sec, known_wait_sec))
-        self._unread_tokens += tokens
-        if len(self._unread_tokens) > _MOST_UNREAD_TOKEN_COUNTS:
-            self._read_tokens()
-
-    def _read_tokens(self) -> None:
-        # These belong to steps that the device has finished, so they have arrived.
-        tokens = sum(each if isinstance(each, int) else each.value() for each in self._unread_tokens)
-        self._timed = self._timed.plus(Tally(tokens=tokens))
-        self._has_tokens |= bool(self._unread_tokens)
-        self._unread_tokens = []
+        self._timed = self._timed.plus(
+            _counts_of(steps)._replace(
+                tokens=sum(tokens),
+                training_sec=times.seconds[Phase.WORK] + wait_sec,
+                data_wait_sec=wait_sec if self._sees_data_wait else None,
+            )
+        )
 
     def read(self, final: bool) -> Any:
         if final:
             self._clock.read_last_marks()
         else:
             self._clock.read_marks()
-        self._read_tokens()
+        self._sum_queued_steps()
         if self._queued.steps:
             self._last_queued, self._queued = self._queued, Tally()
         if self._timed.steps:  # else the device is still behind, and the last rates stand
@@ -202,3 +206,10 @@ class _Meter(Member):
         if seconds_left is None:
             self.say_once("this fit has no known end yet, so the time left is left out. max_steps would give it one.")
         return seconds_left
+
+
+def _counts_of(steps: list[_Step]) -> Tally:
+    samples = [count for _, count, _ in steps]
+    return Tally(
+        len(steps), sum(count for count, _, _ in steps), None if None in samples else sum(filter(None, samples))
+    )

@@ -19,10 +19,11 @@ class Phase(IntEnum):
 
 @dataclass
 class StepTimes:
-    """The seconds in each phase, and how often it came, from the end of one optimizer step to the end of the next."""
+    """The seconds in each phase, and how often it came, over some whole optimizer steps."""
 
     seconds: list[float] = field(default_factory=lambda: [0.0] * len(Phase))
     visits: list[int] = field(default_factory=lambda: [0] * len(Phase))
+    warming_up: bool = False
 
     def add(self, phase: Phase, seconds: float, visits: int = 1) -> None:
         self.seconds[phase] += seconds

@@ -22,8 +22,7 @@ class Timeline(Protocol):
 class HostTimeline:
     """The timeline of the CPU, which has no queue."""
 
-    def mark(self) -> float:
-        return time.perf_counter()
+    mark = staticmethod(time.perf_counter)
 
     def reached(self, mark: float) -> bool:
         return True

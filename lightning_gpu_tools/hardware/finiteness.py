@@ -2,11 +2,13 @@
 
 import math
 from collections import defaultdict
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 _Kind = tuple[torch.device, torch.dtype]
+_requires_grad = attrgetter("requires_grad")
 
 
 class FinitenessCheck:
@@ -20,20 +22,19 @@ class FinitenessCheck:
 
     def any_non_finite(self, tensors: list[Tensor]) -> Tensor:
         """A float32 scalar on the device: above 0 if any value is NaN or infinite."""
-        with torch.no_grad():
-            # Most models have one kind of gradient, and sorting them would cost more than the check.
-            if not self._needs_sorting and set(map(type, tensors)) == {Tensor}:
-                if (verdict := self._by_scaler_kernel(tensors, self._device)) is not None:
-                    return verdict
-                self._needs_sorting = True
-            groups: defaultdict[_Kind, list[Tensor]] = defaultdict(list)
-            for values in map(local_values, tensors):
-                if values.numel():
-                    groups[values.device, values.dtype].append(values)
-            verdict = torch.zeros((), dtype=torch.float32, device=self._device)
-            for kind, group in groups.items():
-                verdict += self._of_one_kind(kind, group).to(self._device)
-            return verdict
+        # Most models have one kind of gradient, and sorting them would cost more than the check.
+        if not self._needs_sorting and set(map(type, tensors)) == {Tensor} and not any(map(_requires_grad, tensors)):
+            if (verdict := self._by_scaler_kernel(tensors, self._device)) is not None:
+                return verdict
+            self._needs_sorting = True
+        groups: defaultdict[_Kind, list[Tensor]] = defaultdict(list)
+        for values in map(local_values, tensors):
+            if values.numel():
+                groups[values.device, values.dtype].append(values)
+        verdict = torch.zeros((), dtype=torch.float32, device=self._device)
+        for kind, group in groups.items():
+            verdict += self._of_one_kind(kind, group).to(self._device)
+        return verdict
 
     def _of_one_kind(self, kind: _Kind, group: list[Tensor]) -> Tensor:
         if kind not in self._kinds_without_kernel:
@@ -45,10 +46,10 @@ class FinitenessCheck:
 
     def _by_scaler_kernel(self, tensors: list[Tensor], device: torch.device) -> Tensor | None:
         """GradScaler's check, with a scale of 1. On a CPU it is ten times faster than a maximum."""
-        if device not in self._constants:
+        if (constants := self._constants.get(device)) is None:
             zero = torch.zeros((), dtype=torch.float32, device=device)
-            self._constants[device] = zero, zero + 1
-        zero, one = self._constants[device]
+            constants = self._constants[device] = zero, zero + 1
+        zero, one = constants
         verdict = zero.clone()
         try:
             torch._amp_foreach_non_finite_check_and_unscale_(tensors, verdict, one)

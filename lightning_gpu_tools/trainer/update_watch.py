@@ -52,9 +52,9 @@ class UpdateWatch:
     def note_loss(self, loss: Tensor, batch_idx: int) -> None:
         if self._losses_checked:  # kept until now, since one backward pass may feed several optimizers
             self.forget_losses()
-        loss = local_values(loss)
-        if loss.ndim or loss.device != self._device:
-            loss = loss.abs().amax().to(self._device)
+        loss = loss.detach()
+        if type(loss) is not Tensor or loss.ndim or loss.device != self._device:
+            loss = local_values(loss).abs().amax().to(self._device)
         self._losses.append(loss)
         self._loss_batch_indices.append(batch_idx)
 
