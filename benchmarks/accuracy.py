@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from benchmarks import common
 from lightning_gpu_tools import ThroughputMeter
 
-BATCH_SIZE, LOG_EVERY_STEPS, STEPS = 16, 20, 120
+BATCH_SIZE, LOG_EVERY_STEPS, STEPS = 16, 20, 80
 
 
 class Heavy(LightningModule):
@@ -73,7 +73,8 @@ def main() -> None:
         true_rate, true_wait = BATCH_SIZE / step_sec, max(0, 1 - work_sec / step_sec)
         print(
             f"{loader_sec * 1000:>7.1f} ms{true_rate:>16.1f}{rate:>9.1f}{rate / true_rate - 1:>8.1%}"
-            f"{true_wait:>17.1%}{data_wait:>8.1%}"
+            f"{true_wait:>17.1%}{data_wait:>8.1%}",
+            flush=True,
         )
 
 

@@ -5,7 +5,6 @@ of the fit: on a GPU the allocator's highest reserve plus all else on the card, 
 of the whole process, trials included.
 """
 
-import multiprocessing
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -98,7 +97,7 @@ def main() -> None:
     print(common.describe_machine(device))
     print(f"{'':30}{'ceiling':>8}{'batch':>7}{'trials':>8}{'failed':>8}{'search':>10}{'peak':>12}{'of ceiling':>12}")
     for case in CASES[device]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1, common.processes()) as pool:
             print(pool.submit(run_case, device, *case).result(), flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import multiprocessing.context
 import os
 import platform
 import warnings
@@ -16,6 +17,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     return arguments
+
+
+def processes() -> multiprocessing.context.ForkServerContext:
+    """New processes that don't each import torch again."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "lightning_gpu_tools.callbacks"])
+    return context
 
 
 def describe_machine(device: str) -> str:

@@ -6,7 +6,6 @@ more than the differences to be measured, so the setups take turns on one core, 
 process's, so background threads count.
 """
 
-import multiprocessing
 import os
 import random
 import statistics
@@ -78,8 +77,7 @@ def train(setup: str, device: str, turns: int, referee: Connection) -> None:
 
 def play(device: str, turns: int) -> dict[str, list[tuple[float, float, float]]]:
     """For each setup and turn: its wall time, and the CPU time so far of the process and of its sampler."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "lightning_gpu_tools.callbacks"])
+    context = common.processes()
     pipes, processes = {}, []
     for setup in SETUPS:
         pipes[setup], far_end = context.Pipe()

@@ -30,7 +30,7 @@ def main() -> None:
     if torch.cuda.is_available():
         torch.set_float32_matmul_precision("high")
         model = ByteTransformer(width=512, layers=6, learning_rate=1e-3, spoil_step=SPOILT_STEP)
-        data, accelerator, epochs, ceiling = HelpText(context=256), "gpu", 20, "3.5GiB"
+        data, accelerator, epochs, ceiling = HelpText(context=256), "gpu", 10, "3.5GiB"
     else:
         model, data, accelerator, epochs = ByteTransformer(spoil_step=SPOILT_STEP), HelpText(), "cpu", 5
         ceiling = f"{psutil.Process().memory_info().rss // 2**20 + 250}MiB"

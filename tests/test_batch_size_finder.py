@@ -13,7 +13,7 @@ from lightning_gpu_tools.probing import memory_trial
 from tests import simgpu
 from tests.devices import CPU, SimulatedGPU
 from tests.ranks import run_ranks
-from tests.support import MiB, Regressor, codes, fit, regression_data
+from tests.support import AtBatch, MiB, Regressor, codes, fit, regression_data
 
 FLOATS_IN_A_MIB = MiB // 4
 
@@ -31,8 +31,11 @@ class Hungry(Regressor):
         return make(int(mib * FLOATS_IN_A_MIB), device=self.device)
 
     def training_step(self, batch, batch_idx):
-        self.take(self.step_mib(len(batch[0])))
+        self.activations = self.take(self.step_mib(len(batch[0])))
         return self.loss(batch) + sum(each.sum() for each in self.ballast)
+
+    def on_after_backward(self):
+        self.activations = None
 
     def step_mib(self, samples):
         return samples * self.sample_mib
@@ -54,8 +57,10 @@ def found(device, model, **arguments):
 
 def with_room(gpu, room_mib):
     """A ceiling that leaves that much, whatever the card and its context."""
-    fit(gpu, Regressor(), max_steps=1)  # CUDA loads its kernels and workspaces on first use
-    return gpu.own_bytes() + room_mib * MiB
+    held_bytes = []
+    # Within a fit: CUDA loads kernels on first use, and Lightning frees cuBLAS's workspaces afterwards.
+    fit(gpu, Regressor(), [AtBatch(1, lambda _: held_bytes.append(gpu.own_bytes()))], max_steps=2)
+    return held_bytes[0] + room_mib * MiB
 
 
 @pytest.mark.parametrize("as_share", [False, True], ids=["size", "share"])
@@ -76,7 +81,7 @@ def test_the_fit_stays_under_the_ceiling_and_fills_it(gpu, as_share):
 def test_gradients_and_optimizer_state_are_counted(gpu):
     ceiling_bytes = with_room(gpu, 400)
     result = found(gpu, Hungry(weight_mib=40), ceiling=ceiling_bytes)
-    assert 150 < result.batch_size <= 400 - 4 * 40
+    assert 130 < result.batch_size <= 400 - 4 * 40
     assert gpu.peak_bytes() <= ceiling_bytes + 12 * MiB
 
 
@@ -194,9 +199,11 @@ def _tightest_rank_decides(device):
             self.all_gather(torch.ones(1, device=self.device))  # unequal numbers of trials would hang here
             return samples * (1, 3)[self.global_rank]
 
-    fit(device, Regressor(), max_steps=1, ranks=2)
-    own_bytes = device.own_bytes() // (2 if device.name == "cuda" and torch.cuda.device_count() == 1 else 1)
-    finder = MemoryAwareBatchSizeFinder(own_bytes + 300 * MiB)
+    baseline = MemoryAwareBatchSizeFinder(max_batch_size=2)  # the ranks may share a card, with each other and with us
+    fit(device, Regressor(), [baseline], max_steps=1, ranks=2)
+    finder = MemoryAwareBatchSizeFinder(
+        baseline.result.trials[0].peak_bytes + (300 + torch.distributed.get_rank()) * MiB
+    )
     trainer = fit(device, Uneven(), [finder], max_steps=2, ranks=2)
     return finder.result, trainer.train_dataloader.batch_size
 

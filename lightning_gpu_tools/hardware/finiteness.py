@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 _Kind = tuple[torch.device, torch.dtype]
-_requires_grad = attrgetter("requires_grad")
+_form = attrgetter("__class__", "dtype", "requires_grad")
+# On CUDA, GradScaler's kernel looks at each value as a float32, and so takes a large float64 for infinite.
+_NARROW_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PLAIN_FORMS = {(Tensor, dtype, False) for dtype in _NARROW_DTYPES}
 
 
 class FinitenessCheck:
@@ -23,7 +26,7 @@ class FinitenessCheck:
     def any_non_finite(self, tensors: list[Tensor]) -> Tensor:
         """A float32 scalar on the device: above 0 if any value is NaN or infinite."""
         # Most models have one kind of gradient, and sorting them would cost more than the check.
-        if not self._needs_sorting and set(map(type, tensors)) == {Tensor} and not any(map(_requires_grad, tensors)):
+        if not self._needs_sorting and tensors and _PLAIN_FORMS.issuperset(map(_form, tensors)):
             if (verdict := self._by_scaler_kernel(tensors, self._device)) is not None:
                 return verdict
             self._needs_sorting = True
@@ -37,7 +40,7 @@ class FinitenessCheck:
         return verdict
 
     def _of_one_kind(self, kind: _Kind, group: list[Tensor]) -> Tensor:
-        if kind not in self._kinds_without_kernel:
+        if kind[1] in _NARROW_DTYPES and kind not in self._kinds_without_kernel:
             if (verdict := self._by_scaler_kernel(group, kind[0])) is not None:
                 return verdict
             self._kinds_without_kernel.add(kind)
