@@ -81,7 +81,7 @@ def test_the_fit_stays_under_the_ceiling_and_fills_it(gpu, as_share):
 def test_gradients_and_optimizer_state_are_counted(gpu):
     ceiling_bytes = with_room(gpu, 400)
     result = found(gpu, Hungry(weight_mib=40), ceiling=ceiling_bytes)
-    assert 130 < result.batch_size <= 400 - 4 * 40
+    assert 150 < result.batch_size <= 400 - 4 * 40
     assert gpu.peak_bytes() <= ceiling_bytes + 12 * MiB
 
 

@@ -278,3 +278,14 @@ def _tensor_parallel():
 
 def test_ranks_that_share_a_batch_count_it_once():
     assert set(figure(run_ranks(_tensor_parallel)[0], "global_batch_size")) == {4}
+
+
+def test_it_gives_up_on_a_fit_that_never_steps_rather_than_hoard_events():
+    class NeverSteps(Regressor):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            pass
+
+    with pytest.warns(UserWarning, match="no optimizer has stepped in 10,000 batches"):
+        fit(CPU(), NeverSteps(), [ThroughputMeter()], DataLoader([torch.ones(1)] * 10_002, batch_size=None))

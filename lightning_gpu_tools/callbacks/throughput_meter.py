@@ -15,6 +15,7 @@ from lightning_gpu_tools.trainer import batches, internals
 from lightning_gpu_tools.trainer.session import Member, Session
 
 _MOST_UNSUMMED_STEPS = 256
+_MOST_BATCHES_IN_A_STEP = 10_000
 
 _Step = tuple[int, int | None, list[int | Readback]]  # its batches, its samples, and the tokens of each batch
 
@@ -133,6 +134,8 @@ class _Meter(Member):
         self._step_batches += 1
         self._batch_samples, self._batch_tokens = 0, []  # for a batch that is None, and gets no before_batch
         if self.session.global_step == self._global_step and not self._stepped:
+            if self._step_batches > _MOST_BATCHES_IN_A_STEP:  # or the clock's marks would pile up for ever
+                raise RuntimeError(f"no optimizer has stepped in {_MOST_BATCHES_IN_A_STEP:,} batches")
             return
         step = (self._step_batches, self._step_samples, self._step_tokens)
         self._clock.end_step(step)

@@ -33,6 +33,8 @@ class MetricWatch:
 
     def note_batch(self, step: int) -> None:
         self._of_open_update.append((step, self._logged.of_batch()))
+        if len(self._of_open_update) > _MOST_UNSENT_BATCHES:  # a module may never step an optimizer
+            self.close_update(skipped=False)
 
     def close_update(self, *, skipped: bool) -> None:
         """What a skipped update's batches logged is not held against the metrics."""
