@@ -2,7 +2,7 @@
 
 Each setup trains the same small MLP, in a process of its own, with a TensorBoard logger. A machine's speed drifts by
 more than the differences to be measured, so the setups take turns on one core, one logging interval at a time.
-"Wall time" is the median, over the turns, of the difference from the plain run's turn. "CPU time" is the whole
+Each figure is the median, over the turns, of the difference from the plain run's turn. "CPU time" is the whole
 process's, so background threads count.
 """
 
@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from multiprocessing.connection import Connection
 
 import torch
@@ -107,15 +108,20 @@ def main() -> None:
     readings = play(options.device, WARM_UP_TURNS + options.turns)
     wall_sec = {setup: [turn[0] for turn in turns] for setup, turns in readings.items()}
 
-    def cpu_sec_in_a_turn(setup: str) -> float:
-        (_, process_before, sampler_before), *later = readings[setup]
-        # The sampler goes by the clock, so it also runs in the other setups' turns. That part is not this run's.
-        others_share = 1 - sum(wall_sec[setup]) / sum(map(sum, wall_sec.values()))
-        return (later[-1][1] - process_before - (later[-1][2] - sampler_before) * others_share) / len(later)
+    cpu_sec = {
+        setup: [(after[1] - after[2]) - (before[1] - before[2]) for before, after in pairwise(turns)]
+        for setup, turns in readings.items()
+    }
 
     def added_us(setup: str) -> list[float]:
-        wall = statistics.median(own - plain for own, plain in zip(wall_sec[setup], wall_sec["plain"], strict=True))
-        return [sec / STEPS_IN_A_TURN * 1e6 for sec in (wall, cpu_sec_in_a_turn(setup) - cpu_sec_in_a_turn("plain"))]
+        wall, cpu = (
+            statistics.median(own - plain for own, plain in zip(seconds[setup], seconds["plain"], strict=True))
+            for seconds in (wall_sec, cpu_sec)
+        )
+        # The sampler runs in few turns, so a median would miss it. It goes by the clock: add its share of a core.
+        core_share = (readings[setup][-1][2] - readings[setup][0][2]) / sum(map(sum, wall_sec.values()))
+        cpu += core_share * statistics.mean(wall_sec[setup])
+        return [sec / STEPS_IN_A_TURN * 1e6 for sec in (wall, cpu)]
 
     print(machine)
     print(f"A plain step takes {statistics.median(wall_sec['plain']) / STEPS_IN_A_TURN * 1e6:.0f} us. Added to it:")
