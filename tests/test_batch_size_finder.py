@@ -87,7 +87,8 @@ def test_gradients_and_optimizer_state_are_counted(gpu):
 
 def test_validation_is_counted(gpu):
     result = found(gpu, HungryValidation(validation_sample_mib=4), ceiling=with_room(gpu, 400))
-    assert 85 < result.batch_size < 100
+    sample_mib = 4 + (gpu.name == "cuda")  # CUDA keeps training's smaller block cached beside validation's
+    assert 0.9 * 400 < result.batch_size * sample_mib < 400
 
 
 def test_memory_that_grows_with_the_square_of_the_batch(gpu):

@@ -120,6 +120,7 @@ def test_another_callbacks_time_is_no_data_wait(device):
 class SlowlyValidated(Working):
     def validation_step(self, batch, batch_idx):
         self.test_device.work(0.2)
+        self.log("val_loss", self.loss(batch))  # reading it keeps the host from running whole epochs ahead
 
     def val_dataloader(self):
         return DataLoader(regression_data(8), batch_size=4)

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch.utils.data import DataLoader
 
 from lightning_gpu_tools import GPUUtilizationMonitor
@@ -17,6 +18,16 @@ from tests.ranks import run_ranks
 from tests.support import AtBatch, MiB, Regressor, Working, codes, fit, regression_data
 
 FIGURES = ("utilization_pct", "memory_used_mib", "power_w", "temperature_c")
+
+
+class AtTrainEnd(Callback):
+    """Takes a reading while the fit still holds its memory: Lightning's teardown frees cuBLAS's workspaces."""
+
+    def __init__(self, read):
+        self.read = read
+
+    def on_train_end(self, *_):
+        self.value = self.read()
 
 
 def gpu_keys(logger):
@@ -34,11 +45,13 @@ def monitored(device, model, *others, **kwargs):
 
 def test_a_busy_gpu_reads_busy(gpu):
     held = torch.empty(200 * MiB, dtype=torch.uint8, device=gpu.name)
-    monitor, logger = monitored(gpu, Working(gpu, 0.1), AtBatch(8, lambda _: gpu.module.synchronize()))
+    card_bytes = AtTrainEnd(lambda: gpu.module.mem_get_info(0))
+    monitor, logger = monitored(gpu, Working(gpu, 0.1), AtBatch(8, lambda _: gpu.module.synchronize()), card_bytes)
+    free_bytes, total_bytes = card_bytes.value
     (label,) = {key.split("/")[1] for key in gpu_keys(logger)}
     assert gpu_keys(logger) == keys_of(label)
     assert max(logger.values(f"gpu/{label}/utilization_pct")) > 80
-    assert logger.values(f"gpu/{label}/memory_used_mib")[-1] == pytest.approx(gpu.own_bytes() / MiB, abs=40)
+    assert logger.values(f"gpu/{label}/memory_used_mib")[-1] == pytest.approx((total_bytes - free_bytes) / MiB, abs=40)
     assert 5 < logger.values(f"gpu/{label}/power_w")[-1] < 1500
     assert 10 < logger.values(f"gpu/{label}/temperature_c")[-1] < 110
     assert monitor.findings == []
@@ -47,7 +60,6 @@ def test_a_busy_gpu_reads_busy(gpu):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
 def test_it_agrees_with_nvidia_smi(gpu):
-    _, logger = monitored(gpu, Regressor())
     uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
     query = [
         "nvidia-smi",
@@ -55,7 +67,9 @@ def test_it_agrees_with_nvidia_smi(gpu):
         "--query-gpu=index,memory.used,temperature.gpu",
         "--format=csv,noheader,nounits",
     ]
-    index, used_mib, temperature_c = map(int, subprocess.check_output(query, text=True).split(","))
+    answer = AtTrainEnd(lambda: subprocess.check_output(query, text=True))
+    _, logger = monitored(gpu, Regressor(), AtBatch(8, lambda _: time.sleep(0.2)), answer)
+    index, used_mib, temperature_c = map(int, answer.value.split(","))
     assert logger.values(f"gpu/{index}/memory_used_mib")[-1] == pytest.approx(used_mib, abs=40)
     assert logger.values(f"gpu/{index}/temperature_c")[-1] == pytest.approx(temperature_c, abs=5)
 
