@@ -13,6 +13,7 @@ from lightning_gpu_tools.probing.memory_trial import MemoryTrials, TrialOutcome
 from lightning_gpu_tools.probing.sandbox import Sandbox
 from lightning_gpu_tools.sizes import parse_ceiling
 from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.batches import tensor_bytes
 from lightning_gpu_tools.trainer.loaders import BatchSizeSetting
 from lightning_gpu_tools.trainer.session import Member, Session
 
@@ -199,7 +200,7 @@ class _Finder(Member):
             outcome.trial.batch_size,
             outcome.measurement.tightest,
             ran_out=outcome.measurement.ran_out,
-            weight_bytes=sum(each.numel() * each.element_size() for each in weights),
+            weight_bytes=sum(map(tensor_bytes, weights)),
             total_bytes=memory.capacity().total_bytes,
         )
         self.outcome.report(finding)

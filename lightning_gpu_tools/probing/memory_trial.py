@@ -14,6 +14,7 @@ from lightning_gpu_tools.hardware.device_memory import ASSUMED_CONTEXT_BYTES, De
 from lightning_gpu_tools.probing.sandbox import Sandbox
 from lightning_gpu_tools.sizes import Ceiling, format_bytes
 from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.batches import tensor_bytes
 from lightning_gpu_tools.trainer.session import Member
 
 _SHARED_MEMORY_SHARE = 0.9
@@ -58,7 +59,7 @@ class MemoryTrials:
         # DDP's buckets come after the trials. It rebuilds them in the second step, and the allocator keeps both sets.
         trained = [each for each in trainer.lightning_module.parameters() if each.requires_grad]
         is_ddp = internals.is_a(trainer.strategy, "DDPStrategy")
-        self._late_bytes = 2 * sum(each.numel() * each.element_size() for each in trained) if is_ddp else 0
+        self._late_bytes = 2 * sum(map(tensor_bytes, trained)) if is_ddp else 0
         self._longest_trial_sec = 0.0
         memory.release()
         self._measure_idle()
@@ -104,9 +105,9 @@ class MemoryTrials:
             if not is_out_of_memory(error):
                 raise
             return _Run(peak.peak_bytes, peak.peak_bytes, ran_out=True)
-        facts = data[2:]  # all but the batches, which must be gone before the floor is measured
-        del data
-        return _Run(peak.peak_bytes, min(self._memory.live_bytes(), peak.peak_bytes), peak.squeezed, step_sec, *facts)
+        facts = {name: value for name, value in data._asdict().items() if name in _Run._fields}
+        del data  # the batches must be gone before the floor is measured
+        return _Run(peak.peak_bytes, min(self._memory.live_bytes(), peak.peak_bytes), peak.squeezed, step_sec, **facts)
 
     def _runs_of_all_ranks(self, own: _Run, batch_size: int) -> list[_Run]:
         if not own.ran_out:

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_gpu_tools.sizes import MiB
+from lightning_gpu_tools.trainer.batches import tensor_bytes
 
 # A buffer this large is a table, not a statistic, and a copy at each step would cost too much.
 LARGEST_BUFFER_BYTES = 64 * MiB
@@ -27,7 +28,7 @@ class BufferRollback:
             for name, buffer in module._buffers.items():
                 if buffer is None or is_lazy(buffer):
                     self._slots.append((module._buffers, name))
-                elif buffer.numel() * buffer.element_size() > LARGEST_BUFFER_BYTES:
+                elif tensor_bytes(buffer) > LARGEST_BUFFER_BYTES:
                     self.too_large.append(f"{prefix}.{name}".lstrip("."))
                 elif buffer.layout is torch.strided and 0 not in buffer.stride():
                     self._slots.append((module._buffers, name))

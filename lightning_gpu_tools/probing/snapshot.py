@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.sizes import MiB
+from lightning_gpu_tools.trainer.batches import tensor_bytes
 
 # Larger than these, a container or a loose tensor is data, not state: it is not searched or copied.
 _LARGEST_SEARCHED_CONTAINER = 10_000
@@ -73,9 +74,7 @@ class TensorValues:
 
     def __init__(self, model: nn.Module, loose: Iterable[Tensor]) -> None:
         tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers())}
-        tensors |= {
-            id(each): each for each in loose if each.numel() * each.element_size() <= _LARGEST_LOOSE_TENSOR_BYTES
-        }
+        tensors |= {id(each): each for each in loose if tensor_bytes(each) <= _LARGEST_LOOSE_TENSOR_BYTES}
         self._saved = [
             (each, each.data, each.detach().to("cpu", copy=True), each.requires_grad)
             for each in tensors.values()

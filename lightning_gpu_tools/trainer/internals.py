@@ -39,8 +39,8 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 def is_logging_step(trainer: Any) -> bool:
     """The same on every rank, unlike Lightning's ``should_update_logs``, which also looks at ``should_stop``."""
-    interval, loop = trainer.log_every_n_steps, trainer.fit_loop.epoch_loop
-    due = trainer.fast_dev_run or (interval and (loop._batches_that_stepped + 1) % interval == 0)
+    interval = trainer.log_every_n_steps
+    due = trainer.fast_dev_run or (interval and (steps_logged(trainer) + 1) % interval == 0)
     return bool(due) and not is_accumulating(trainer)
 
 
