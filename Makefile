@@ -34,3 +34,4 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.ceiling
+	$(BIN)/python -m benchmarks.simulated

@@ -31,13 +31,13 @@ def describe_machine(device: str) -> str:
     return f"{name}, torch {torch.__version__}, Lightning {lightning.__version__}"
 
 
-def quiet_trainer(device: str, **options: Any) -> Trainer:
+def quiet_trainer(accelerator: Any, *, devices: Any = 1, **options: Any) -> Trainer:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore")
     warnings.filterwarnings("error", ".*has stopped watching")  # a callback that gave up would look cheap
     return Trainer(
-        accelerator=device,
-        devices=1,
+        accelerator=accelerator,
+        devices=devices,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -25,10 +25,14 @@ def whole_number(name: str, value: object, *, minimum: int) -> int:
     return int(value)
 
 
-def seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise refusal(name, value, "a number of seconds above 0")
+def positive_number(name: str, value: object, allowed: str, *, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < below:
+        raise refusal(name, value, allowed)
     return float(value)
+
+
+def seconds(name: str, value: object) -> float:
+    return positive_number(name, value, "a number of seconds above 0")
 
 
 def function_of_batch(name: str, value: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:

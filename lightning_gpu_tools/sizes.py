@@ -1,10 +1,10 @@
 """Memory sizes, read as people type them and written as people read them."""
 
 import math
-import re
-import unicodedata
 from dataclasses import dataclass
 from numbers import Real
+
+from lightning_gpu_tools.figures import parse_quantity
 
 MiB, GiB = 1 << 20, 1 << 30
 
@@ -15,7 +15,6 @@ for _power, (_letter, _decimal, _binary) in enumerate(_PREFIXES, start=1):
     _UNIT_BYTES |= dict.fromkeys((_letter, f"{_letter}i", f"{_letter}ib", f"{_binary}byte"), 1024**_power)
     _UNIT_BYTES |= dict.fromkeys((f"{_letter}b", f"{_decimal}byte"), 1000**_power)
 
-_SIZE = re.compile(r"\+?(?P<number>[\d.,][\d.,_]*(?:e[+-]?\d+)?)\s*(?P<unit>%|[a-z]*?)(?:(?<=byte)s)?")
 _FORMS = 'a share of the memory, such as 0.9 or "90%", or a size with its unit, such as "8GiB" or "512MiB"'
 
 
@@ -57,21 +56,13 @@ def parse_ceiling(name: str, value: object) -> Ceiling:
 def _number_and_unit(given: str, value: object) -> tuple[float, str]:
     if isinstance(value, Real) and not isinstance(value, bool):
         return float(value), ""
-    unreadable = ValueError(f"{given} is not a memory size. Write {_FORMS}.")
-    if not isinstance(value, str):
-        raise unreadable
-    # NFKC turns no-break spaces and full-width signs into plain ones. Quotes survive some shells.
-    match = _SIZE.fullmatch(unicodedata.normalize("NFKC", value).strip().strip("\"'“”").strip().lower())
-    if match is None or match["unit"] not in (*_UNIT_BYTES, "%", ""):
-        raise unreadable
-    digits = match["number"]
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", digits):
-        whole, decimal = digits.replace(",", ""), digits.replace(",", ".")
-        raise ValueError(f"{given} is ambiguous. Write the number without a comma: {whole} or {decimal}.")
     try:
-        return float(digits.replace(",", ".")), match["unit"]
-    except ValueError:
-        raise unreadable from None
+        quantity = parse_quantity(value) if isinstance(value, str) else None
+    except ValueError as error:
+        raise ValueError(f"{given} {error}") from None
+    if quantity is None or (unit := quantity[1].replace("bytes", "byte")) not in (*_UNIT_BYTES, "%", ""):
+        raise ValueError(f"{given} is not a memory size. Write {_FORMS}.")
+    return quantity[0], unit
 
 
 def format_bytes(size_bytes: float) -> str:

@@ -51,6 +51,7 @@ def _require_simulation():
 def _clean_slate(_installed_machine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / "cache")  # away from the peaks that the developer has measured
     yield
     os.environ.clear()  # Lightning leaves its seed and its ports there
     os.environ.update(environment)

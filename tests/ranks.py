@@ -29,7 +29,11 @@ def run_ranks(function, *args, ranks=2, nodes=1, machines=(), env=None, pid_offs
     for rank in range(ranks):
         node, local_rank = divmod(rank, ranks // nodes)
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_RANK": node, "LOCAL_RANK": local_rank}
-        environment = {**(job if ranks > 1 else {}), **(env or {})}
+        environment = {
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", ""),
+            **(job if ranks > 1 else {}),
+            **(env or {}),
+        }
         machine = machines[node] if machines else None
         receiver, sender = _context.Pipe(duplex=False)
         processes.append(

@@ -1,12 +1,13 @@
 """A small model, a logger that remembers, and a quiet Trainer."""
 
+import time
 from collections import defaultdict
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lightning_gpu_tools import (
     GPUParticipationChecker,
@@ -32,6 +33,14 @@ def all_five():
 def regression_data(samples):
     generator = torch.Generator().manual_seed(1)
     return TensorDataset(torch.randn(samples, FEATURES, generator=generator), torch.randn(samples, generator=generator))
+
+
+def slow_loader(samples, seconds, **options):
+    def collate(items):
+        time.sleep(seconds)
+        return default_collate(items)
+
+    return DataLoader(regression_data(samples), batch_size=4, collate_fn=collate, **options)
 
 
 class Regressor(LightningModule):
@@ -137,6 +146,20 @@ def training_state(trainer):
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer{number}.{index}.{name}": value for name, value in state.items()}
     return {name: bytes(value.cpu().reshape(-1).view(torch.uint8).tolist()) for name, value in tensors.items()}
+
+
+def figure(logger, name):
+    return logger.values(f"throughput/{name}")
+
+
+def per_step(logger, unit):
+    """Samples or tokens in a step, as the logged rate and step time imply."""
+    rates = zip(figure(logger, f"{unit}_per_sec"), figure(logger, "step_time_ms"), strict=True)
+    return [rate * step_ms / 1000 for rate, step_ms in rates]
+
+
+def lines_with(said, words):
+    return [line for line in said if words in line]
 
 
 def codes(callback):

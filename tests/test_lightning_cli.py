@@ -39,10 +39,16 @@ def test_the_example_runs_from_yaml_and_shows_up_in_tensorboard(tmp_path, ranks)
 
     scalars = scalars_in(tmp_path / "lightning_logs/cli/version_0")
     rates = ("samples_per_sec", "tokens_per_sec", "global_batch_size", "step_time_ms", "data_wait_fraction", "eta_sec")
-    ours = {f"throughput/{name}" for name in rates}
-    ours |= {"host/memory_used_mib", "nan_guard/skipped_steps", "batch_size/chosen"}
-    assert {key for key in scalars if not key.startswith(("gpu/", "loss/", "epoch"))} == ours
-    assert sum(key.startswith("gpu/") for key in scalars) == (4 * ranks if on_gpu else 0)
+    ours = {f"throughput/{name}" for name in (*rates, "padded_tokens_per_sec", "padding_fraction", "tflops_per_device")}
+    ours |= {f"time/{name}_ms" for name in ("data_wait", "forward", "backward", "optimizer", "other")}
+    ours |= {f"time/{name}_sec" for name in ("training", "validation", "checkpoints")}
+    ours |= {f"host/memory_{name}_mib" for name in ("used", "free", "limit")}
+    ours |= {f"host/shared_memory_{name}_mib" for name in ("used", "limit")}
+    ours |= {"nan_guard/skipped_steps", "batch_size/chosen"}
+    assert {
+        key for key in scalars if not key.startswith(("gpu/", "energy/", "loss/", "epoch", "throughput/mfu"))
+    } == ours
+    assert sum(key.startswith("gpu/") for key in scalars) == (12 * ranks if on_gpu else 0)
     assert list(scalars["loss/train"]) == [9, 19]
     assert {key: list(scalars[key]) for key in ours} == {key: [9, 19, 24] for key in ours}
     assert scalars["batch_size/chosen"][9] == 64
@@ -67,6 +73,7 @@ def parse(monkeypatch):
 
 ON_THE_COMMAND_LINE = [
     *("--trainer.callbacks+=ThroughputMeter", "--trainer.callbacks.batch_size_fn=builtins.len"),
+    *("--trainer.callbacks.flops_per_batch=8.7e11", "--trainer.callbacks.peak_tflops=312"),
     *("--trainer.callbacks+=GPUUtilizationMonitor", "--trainer.callbacks.interval_sec=2"),
     *("--trainer.callbacks+=lightning_gpu_tools.NaNGuard", "--trainer.callbacks.action=skip"),
     *("--trainer.callbacks+=MemoryAwareBatchSizeFinder", "--trainer.callbacks.ceiling=8GiB"),
@@ -76,6 +83,7 @@ ON_THE_COMMAND_LINE = [
 
 def assert_configured(parsed):
     assert parsed["ThroughputMeter"].batch_size_fn is len
+    assert (parsed["ThroughputMeter"].flops_per_batch, parsed["ThroughputMeter"].peak_tflops) == (8.7e11, 312)
     assert parsed["GPUUtilizationMonitor"].interval_sec == 2
     assert parsed["NaNGuard"].action == "skip"
     assert parsed["MemoryAwareBatchSizeFinder"].ceiling == Ceiling(size_bytes=8 << 30)

@@ -6,34 +6,28 @@ from statistics import median
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_gpu_tools import ThroughputMeter
 from tests import simgpu
 from tests.devices import CPU
 from tests.ranks import run_ranks
-from tests.support import FEATURES, Regressor, Working, fit, regression_data, waits_in_steps
-
-
-def figure(logger, name):
-    return logger.values(f"throughput/{name}")
-
-
-def per_step(logger, unit):
-    """Samples or tokens in a step, as the logged rate and step time imply."""
-    rates = zip(figure(logger, f"{unit}_per_sec"), figure(logger, "step_time_ms"), strict=True)
-    return [rate * step_ms / 1000 for rate, step_ms in rates]
-
-
-def slow_loader(samples, seconds):
-    def collate(items):
-        time.sleep(seconds)
-        return default_collate(items)
-
-    return DataLoader(regression_data(samples), batch_size=4, collate_fn=collate)
+from tests.support import (
+    FEATURES,
+    Regressor,
+    Working,
+    figure,
+    fit,
+    lines_with,
+    per_step,
+    regression_data,
+    slow_loader,
+    waits_in_steps,
+)
 
 
 def test_rates_follow_the_device_and_not_the_host(device):
@@ -171,9 +165,68 @@ class WorkingLanguage(Language, Working):
     pass
 
 
-def test_tokens_are_counted_without_padding(device):
+def test_real_and_padded_tokens_are_counted_apart(device, said):
     logger = fit(device, WorkingLanguage(device, 0.01), [ThroughputMeter()]).logger
-    assert per_step(logger, "tokens") == pytest.approx([20] * len(figure(logger, "step_time_ms")))
+    reports = len(figure(logger, "step_time_ms"))
+    assert per_step(logger, "tokens") == pytest.approx([20] * reports)
+    assert per_step(logger, "padded_tokens") == pytest.approx([32] * reports)
+    assert figure(logger, "padding_fraction") == pytest.approx([3 / 8] * reports)
+    assert lines_with(said, "trained on 320 tokens, or 512 with the 38% that is padding")
+    assert not lines_with(said, "tokens_fn")
+
+
+def test_tokens_without_a_mask_are_an_assumption_that_is_named_once(device, said):
+    loader = DataLoader([{"input_ids": torch.arange(FEATURES)}] * 64, 4)
+    logger = fit(device, Language(), [ThroughputMeter()], loader, max_epochs=2).logger
+    assert per_step(logger, "tokens")[-1] == pytest.approx(32)
+    (line,) = lines_with(said, "to hold no padding")
+    assert "tokens_fn" in line
+
+
+def test_batches_of_one_size_and_different_shapes_have_their_own_counts(device):
+    batches = [{"input_ids": torch.ones(shape)} for shape in [(2, 8), (8, 2)] * 8]
+
+    class Flattening(Language):
+        def loss(self, batch):
+            return self.net(batch["input_ids"].reshape(-1, FEATURES)).square().mean()
+
+    logger = fit(device, Flattening(), [ThroughputMeter()], DataLoader(batches, batch_size=None)).logger
+    assert set(figure(logger, "global_batch_size")) == {5}
+
+
+def test_scheduled_accumulation_is_followed(device):
+    callbacks = [ThroughputMeter(), GradientAccumulationScheduler({0: 4, 1: 2, 2: 1})]
+    logger = fit(device, Regressor(), callbacks, max_epochs=3).logger
+    assert figure(logger, "global_batch_size") == [16, 8, 8, 4, 4, 4, 4]
+
+
+def test_several_optimizers_make_one_step(device):
+    class TwoOptimizers(Regressor):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.zero_grad()
+                self.manual_backward(self.loss(batch))
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.net[index].parameters(), lr=0.01) for index in (0, 3)]
+
+    trainer = fit(device, TwoOptimizers(), [ThroughputMeter()])
+    assert trainer.global_step == 32
+    assert figure(trainer.logger, "global_batch_size") == [4] * 4
+    assert per_step(trainer.logger, "samples")[-1] == pytest.approx(4)
+
+
+def test_a_combined_loader_counts_only_the_loaders_that_have_not_run_out(device):
+    class Either(Regressor):
+        def training_step(self, batch, batch_idx):
+            return sum(self.loss(part) for part in batch if part is not None)
+
+    loaders = [DataLoader(regression_data(16), batch_size=4), DataLoader(regression_data(48), batch_size=6)]
+    logger = fit(device, Either(), [ThroughputMeter()], CombinedLoader(loaders, "max_size")).logger
+    assert figure(logger, "global_batch_size") == [10, 6]
 
 
 def test_counting_tokens_does_not_wait_for_the_gpu(gpu):
@@ -225,13 +278,15 @@ def test_what_cannot_be_counted_is_left_out_and_named_once(device, said):
 
 
 @pytest.mark.filterwarnings("ignore:.*dataloader_iter")
-def test_a_step_that_fetches_its_own_batches_gets_step_time_alone(device, said):
+def test_a_step_that_fetches_its_own_batches_gets_times_and_flops_alone(device, said):
     class Fetching(Regressor):
         def training_step(self, dataloader_iter):
             return self.loss([each.to(self.device) for each in next(dataloader_iter)[0]])
 
     logger = fit(device, Fetching(), [ThroughputMeter()]).logger
-    assert set(logger.series) == {"throughput/step_time_ms", "throughput/eta_sec"}
+    assert set(logger.series) == {
+        *("throughput/step_time_ms", "throughput/eta_sec", "throughput/tflops_per_device", "time/training_sec")
+    }
     assert sum("fetches its own batches" in line for line in said) == 1
 
 

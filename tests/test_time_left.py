@@ -5,13 +5,18 @@ from dataclasses import replace
 
 import pytest
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 
-from lightning_gpu_tools.diagnosis.time_left import Pace, Plan, seconds_left
+from lightning_gpu_tools.diagnosis.time_left import Pace, Plan, forecast
 from lightning_gpu_tools.trainer import internals
 from tests.devices import CPU
 from tests.support import ValidatedRegressor, fit, make_trainer
 
 PACE = Pace(batch_sec=1, validation_sec=1000)
+
+
+def seconds_left(plan, pace):
+    return (result := forecast(plan, pace)) and result.seconds
 
 
 class MadeUpClock(Callback):
@@ -66,6 +71,30 @@ def test_a_resumed_fit_forecasts_the_true_end(tmp_path):
     assert clock.forecast_ends_sec == {2020}
 
 
+def test_a_fit_resumed_in_mid_epoch_forecasts_the_true_end(tmp_path):
+    saver = ModelCheckpoint(tmp_path, "middle", every_n_train_steps=14)
+    fit(CPU(), ValidatedRegressor(samples=40), [saver], max_epochs=2, enable_checkpointing=True)
+    clock = MadeUpClock()
+    trainer = make_trainer(CPU(), [clock], max_epochs=3, num_sanity_val_steps=0)
+    with pytest.warns(UserWarning, match="resuming from a checkpoint that ended before the epoch ended"):
+        trainer.fit(ValidatedRegressor(samples=40), ckpt_path=tmp_path / "middle.ckpt")
+    assert clock.forecast_ends_sec == {2016} == {clock.now_sec}
+
+
+@pytest.mark.parametrize("max_steps", [2, 6, 8, 11, 30])
+def test_a_schedule_of_accumulation_is_foreseen(max_steps):
+    clock, schedule = MadeUpClock(), GradientAccumulationScheduler({0: 4, 2: 2, 3: 1})
+    fit(
+        CPU(),
+        ValidatedRegressor(samples=40),
+        [schedule, clock],
+        max_epochs=-1,
+        max_steps=max_steps,
+        limit_val_batches=0,
+    )
+    assert clock.forecast_ends_sec == {clock.now_sec}
+
+
 def test_max_time_ends_an_endless_fit():
     clock = MadeUpClock()
     fit(CPU(), ValidatedRegressor(), [clock], max_epochs=-1, max_time={"milliseconds": 200}, limit_val_batches=0)
@@ -78,6 +107,17 @@ START = Plan(epoch=0, batches_in_epoch=0, batches_in_all=0, global_step=0, epoch
 def test_a_validation_that_has_not_run_yet_counts_as_forward_passes():
     plan = replace(START, batches_in_epoch=10, max_epochs=1, validation_batches=30, validate_every_batches=100)
     assert seconds_left(plan, Pace(batch_sec=1)) == 90 + 10
+
+
+def test_until_then_the_sanity_check_is_better_evidence():
+    plan = replace(START, batches_in_epoch=10, max_epochs=1, validation_batches=30, validate_every_batches=100)
+    assert seconds_left(plan, Pace(batch_sec=1, validation_batch_sec=2)) == 90 + 60
+
+
+def test_checkpoints_count_by_what_they_follow_and_so_does_queued_work():
+    plan = replace(START, batches_in_epoch=10, max_epochs=2, validate_every_batches=50)
+    pace = Pace(1, 0, checkpoint_sec_per_batch=0.5, checkpoint_sec_per_validation=100, checkpoint_sec_per_epoch=1000)
+    assert forecast(plan, pace, queued_sec=0.25).seconds == 190 * 1.5 + 4 * 100 + 2 * 1000 + 0.25
 
 
 def test_the_time_between_epochs_counts():

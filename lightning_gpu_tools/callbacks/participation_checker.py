@@ -12,7 +12,7 @@ from lightning_gpu_tools.diagnosis.participation import GPUActivity, Job
 from lightning_gpu_tools.diagnosis.readings import Holding
 from lightning_gpu_tools.errors import ParticipationError
 from lightning_gpu_tools.hardware.accelerator import torch_supports_gpus, visible_among
-from lightning_gpu_tools.hardware.sampler import Subscription
+from lightning_gpu_tools.hardware.sample_window import Subscription
 from lightning_gpu_tools.notices import counted
 from lightning_gpu_tools.trainer.session import Member, Session
 
@@ -57,7 +57,8 @@ class _Checker(Member):
 
     def start_training(self) -> None:
         if self.trainer.local_rank == 0:
-            self._subscription = self.session.sampler.subscribe(min(1.0, self._window_sec / 10))
+            interval_sec, own = min(1.0, self._window_sec / 10), (peer.gpu_uuid for peer in self.session.node_peers)
+            self._subscription = self.session.sampler.subscribe(interval_sec, uuids=filter(None, own), all_gpus=True)
             self.cleanup.callback(self.session.sampler.unsubscribe, self._subscription)
         self._open_window(self.session.accelerator.holdings())
 

@@ -1,19 +1,23 @@
-"""What the readings of a job's GPUs say, and which of them are missing."""
+"""Whether a job's GPUs are being slowed down, and which of their readings are missing."""
 
+import math
 from collections.abc import Collection, Mapping
 
-from lightning_gpu_tools.diagnosis.readings import GPU_FIGURES, GPUReading, gpu_label
-from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.diagnosis.readings import GPU_FIGURES, THROTTLE_FIGURES, GPUReading, gpu_label
+from lightning_gpu_tools.finding import Finding, Severity
 from lightning_gpu_tools.sizes import MiB, format_bytes
 
 _CHECK_DRIVER = "See whether nvidia-smi works on that machine, and what dmesg says."
+# The hardware's slowdown bit flickers while clocks change.
+_THROTTLED_FRACTION, _FEWEST_THROTTLED_SAMPLES = 0.3, 2
+_LOWERED_LIMIT_SHARE, _LOW_CLOCK_SHARE, _BUSY_PCT = 0.9, 0.7, 50
 
 
 def unreadable(node: int, uuids: Collection[str], gpus: Mapping[str, GPUReading], problem: str | None) -> list[Finding]:
     """A finding for each of the job's GPUs that gave less than every reading. ``problem`` is NVML's own."""
     findings = []
     if unknown := sorted(uuid for uuid in uuids if uuid not in gpus):
-        reason = f"NVML could not start ({problem})" if problem else "NVML does not list it (is it a MIG slice?)"
+        reason = f"NVML could not start ({problem})" if problem else "NVML does not list it"
         message = f"The GPU with UUID {', '.join(unknown)} can't be read: {reason}. Its readings are left out."
         evidence = {"gpu": None, "node": node, "uuids": unknown}
         findings.append(Finding("gpu-unreadable", "warning" if problem else "info", message, _CHECK_DRIVER, evidence))
@@ -21,21 +25,65 @@ def unreadable(node: int, uuids: Collection[str], gpus: Mapping[str, GPUReading]
         missing = [figure for figure in GPU_FIGURES if getattr(gpu, figure) is None]
         if gpu.uuid not in uuids or not missing:
             continue
-        title, names = f"GPU {gpu_label(node, gpu.index)} ({gpu.name})", ", ".join(missing)
+        title, names = _title(node, gpu), ", ".join(missing)
         facts = {"gpu": gpu.index, "node": node, "missing": missing}
         if gpu.fault:
             message = f"{title} answers with an error ({gpu.fault}). Left out: {names}."
             findings.append(Finding("gpu-unreadable", "warning", message, _CHECK_DRIVER, facts | {"error": gpu.fault}))
         else:
-            findings.append(Finding("gpu-unreadable", "info", f"{title} does not report {names}.", "", facts))
+            message = f"{title} does not report {names}."
+            if gpu.mig_instance is not None:
+                message += " This job has a MIG slice of it: memory is the slice's, and all else the whole card's."
+            findings.append(Finding("gpu-unreadable", "info", message, "", facts))
     return findings
 
 
 def silent(node: int, problem: str | None) -> Finding:
     """Samples have stopped coming."""
     reason = problem or "a call to the driver does not return"
-    message = f"Sampling on node {node} has stopped: {reason}. GPU and host readings are left out until it resumes."
+    message = f"Sampling on node {node} has stopped: {reason}. GPU readings are left out until it resumes."
     return Finding("gpu-unreadable", "warning", message, _CHECK_DRIVER, {"gpu": None, "node": node})
+
+
+def slowed_fraction(gpu: GPUReading) -> float:
+    return sum(getattr(gpu, name) or 0.0 for name in THROTTLE_FIGURES)
+
+
+def throttled(node: int, gpu: GPUReading, throttled_samples: Mapping[str, float], samples: int) -> Finding | None:
+    """``gpu`` is the window in which it was slowed most. ``throttled_samples`` go by the name of their figure."""
+    least = max(_THROTTLED_FRACTION * samples, _FEWEST_THROTTLED_SAMPLES - 1e-6)
+    capped, hot, braked = (throttled_samples[name] for name in THROTTLE_FIGURES)
+    severity: Severity = "warning"
+    if hot >= least:
+        cause, count = "thermal", hot
+        reason = "by heat" + ("" if gpu.temperature_c is None else f" ({gpu.temperature_c:.0f} C)")
+        advice = "Check its fans and the airflow around it."
+    elif braked >= least:
+        cause, count, reason = "hardware", braked, "by its hardware's emergency brake"
+        advice = "Check the power supply and its cables, and what dmesg says."
+    elif capped >= least and (gpu.utilization_pct or 0) >= _BUSY_PCT:  # any busy card meets its cap now and then
+        limit_w, default_w = gpu.power_limit_w, gpu.default_power_limit_w
+        cause, count, reason = "power", capped, "by its power limit" + (f" of {limit_w:.0f} W" if limit_w else "")
+        if limit_w and default_w and limit_w < _LOWERED_LIMIT_SHARE * default_w:
+            advice = f"Its default is {default_w:.0f} W, which nvidia-smi -i {gpu.index} -pl {default_w:.0f} restores."
+        elif (gpu.sm_clock_mhz or math.inf) < _LOW_CLOCK_SHARE * (gpu.max_sm_clock_mhz or 0):
+            severity, advice = "info", "That is normal under full load, but keeps it well below its rated peak."
+        else:
+            return None
+    else:
+        return None
+    message = f"{_title(node, gpu)} was slowed {reason} for {count / samples:.0%} of the time."
+    if gpu.sm_clock_mhz and gpu.max_sm_clock_mhz:
+        message += f" It ran at {gpu.sm_clock_mhz:,.0f} of {gpu.max_sm_clock_mhz:,.0f} MHz."
+    evidence = {"gpu": gpu.index, "node": node, "cause": cause, "fraction": count / samples}
+    facts = {
+        name: getattr(gpu, name) for name in ("sm_clock_mhz", "max_sm_clock_mhz", "temperature_c", "power_limit_w")
+    }
+    return Finding("gpu-throttled", severity, message, advice, evidence | facts)
+
+
+def _title(node: int, gpu: GPUReading) -> str:
+    return f"GPU {gpu_label(node, gpu.index)} ({gpu.name})"
 
 
 def describe(node: int, gpu: GPUReading) -> str:
@@ -45,5 +93,6 @@ def describe(node: int, gpu: GPUReading) -> str:
         None if gpu.memory_used_mib is None else f"up to {format_bytes(gpu.memory_used_mib * MiB)} used",
         None if gpu.power_w is None else f"{gpu.power_w:.0f} W",
         None if gpu.temperature_c is None else f"{gpu.temperature_c:.0f} C",
+        None if gpu.sm_clock_mhz is None else f"{gpu.sm_clock_mhz:,.0f} MHz",
     ]
-    return f"GPU {gpu_label(node, gpu.index)} ({gpu.name}): {', '.join(filter(None, parts)) or 'no readings'}."
+    return f"{_title(node, gpu)}: {', '.join(filter(None, parts)) or 'no readings'}."

@@ -1,7 +1,24 @@
 """Plain readings of the hardware. A reading that could not be had is ``None``, never 0."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+
+class Capacity(NamedTuple):
+    total_bytes: int
+    free_bytes: int
+
+    @property
+    def used_bytes(self) -> int:
+        return self.total_bytes - self.free_bytes
+
+
+class HostReading(NamedTuple):
+    """``ram`` is against the real limit. ``job_bytes`` is this job's part of what is used."""
+
+    job_bytes: int
+    ram: Capacity
+    shared_memory: Capacity | None
 
 
 class Holding(NamedTuple):
@@ -18,11 +35,26 @@ class Tenant(NamedTuple):
 
     pid: int
     used_bytes: int | None
+    utilization_pct: float | None = None
+
+
+class LoaderSettings(NamedTuple):
+    """One rank's training loader. Of several, the one with the fewest workers, and the size of their joint batch."""
+
+    workers: int
+    prefetch_factor: int
+    persistent_workers: bool
+    pin_memory: bool
+    batch_bytes: int
 
 
 @dataclass(frozen=True)
 class GPUReading:
-    """One GPU by NVML, at an instant or summed up over a window. ``index`` is nvidia-smi's."""
+    """One GPU by NVML, since the sample before or summed up over a window.
+
+    ``index`` is nvidia-smi's. A MIG slice has its card's index, its own memory and processes, and the rest from the
+    whole card.
+    """
 
     index: int
     uuid: str
@@ -31,12 +63,32 @@ class GPUReading:
     memory_used_mib: float | None = None
     power_w: float | None = None
     temperature_c: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    power_capped_fraction: float | None = None
+    thermal_throttled_fraction: float | None = None
+    hardware_throttled_fraction: float | None = None
+    energy_j: float | None = None
+    memory_total_mib: float | None = None
+    max_sm_clock_mhz: float | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
     tenants: tuple[Tenant, ...] | None = None
+    mig_instance: int | None = None
     fault: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "GPUReading":
+        tenants: Any = fields["tenants"] and tuple(Tenant(*each) for each in fields["tenants"])
+        return cls(**{**fields, "tenants": tenants})
 
 
 # The fields of GPUReading that are logged, under these names.
-GPU_FIGURES = ("utilization_pct", "memory_used_mib", "power_w", "temperature_c")
+THROTTLE_FIGURES = ("power_capped_fraction", "thermal_throttled_fraction", "hardware_throttled_fraction")
+GPU_FIGURES = (
+    *("utilization_pct", "memory_used_mib", "power_w", "temperature_c", "sm_clock_mhz", "memory_clock_mhz"),
+    *THROTTLE_FIGURES,
+)
 
 
 def gpu_label(node: int, index: int) -> str:

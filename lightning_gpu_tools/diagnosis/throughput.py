@@ -1,66 +1,95 @@
 """The arithmetic of rates: from timed steps on each rank to figures for the whole job."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
+from statistics import fmean
 from typing import NamedTuple
 
 
-class Phase(IntEnum):
-    """Where a fit's time goes. `WORK` and `DATA` together are training."""
-
-    WORK = 0  # forward, backward, optimizer, and the loop around them
-    DATA = 1
-    VALIDATION = 2
-    CHECKPOINT = 3
-    EPOCH_START = 4
-    EPOCH_END = 5
-
-
-@dataclass
-class StepTimes:
-    """The seconds in each phase, and how often it came, over some whole optimizer steps."""
-
-    seconds: list[float] = field(default_factory=lambda: [0.0] * len(Phase))
-    visits: list[int] = field(default_factory=lambda: [0] * len(Phase))
-    warming_up: bool = False
-
-    def add(self, phase: Phase, seconds: float, visits: int = 1) -> None:
-        self.seconds[phase] += seconds
-        self.visits[phase] += visits
-
-
 class Tally(NamedTuple):
-    """What one rank did in some whole optimizer steps. A count that could not be had is ``None``."""
+    """What one rank did in some whole steps. A count that could not be had is ``None``."""
 
     steps: int = 0
     batches: int = 0
     samples: float | None = 0
-    tokens: float | None = 0
+    tokens: float = 0
+    padded_tokens: float = 0  # with the padding
     training_sec: float = 0.0
     data_wait_sec: float | None = 0.0
+    first_batch_wait_sec: float = 0.0  # of the data wait, that at the start of epochs
+    # Of the steps whose FLOPs are known.
+    flops: float = 0.0
+    flops_sec: float = 0.0
+    # Of the steps that were split. In a backlogged one, the host queued backward before the device had begun it.
+    split_steps: int = 0
+    backlogged_steps: int = 0
+    forward_sec: float = 0.0
+    backward_sec: float = 0.0
+    optimizer_sec: float = 0.0
+    other_sec: float = 0.0
 
     def plus(self, other: "Tally") -> "Tally":
         return Tally._make([None if a is None or b is None else a + b for a, b in zip(self, other, strict=True)])
 
     def shared_by(self, ranks: int) -> "Tally":
         """This rank's part, where that many ranks work on each batch together."""
-        return self._replace(samples=self.samples and self.samples / ranks, tokens=self.tokens and self.tokens / ranks)
+        return self._replace(
+            samples=self.samples and self.samples / ranks,
+            tokens=self.tokens / ranks,
+            padded_tokens=self.padded_tokens / ranks,
+        )
+
+    @property
+    def wait_fraction(self) -> float:
+        return (self.data_wait_sec or 0.0) / self.training_sec
+
+    def shares(self, split: "Tally | None" = None) -> dict[str, float]:
+        """Of the training time; they add up to 1. The steps that were split, here or in ``split``, stand for all."""
+        parts = {name: getattr(split or self, f"{name}_sec") for name in ("forward", "backward", "optimizer", "other")}
+        if (split_sec := sum(parts.values())) <= 0:
+            return {}
+        working = 1 - self.wait_fraction
+        return {"data_wait": self.wait_fraction} | {name: sec / split_sec * working for name, sec in parts.items()}
 
 
-def rates(ranks: Sequence[Tally]) -> dict[str, float]:
-    """Figures for the job. Each rank's rate is over its own steps, since each device lags its host differently."""
+def count_rates(ranks: Sequence[Tally]) -> dict[str, float]:
+    """Summed over ranks. Each rank's rate is over its own steps, since each device lags its host differently."""
+    figures = {}
+    if all(rank.samples is not None for rank in ranks):
+        figures["samples_per_sec"] = sum((rank.samples or 0) / rank.training_sec for rank in ranks)
+    if any(rank.tokens for rank in ranks):
+        figures["tokens_per_sec"] = sum(rank.tokens / rank.training_sec for rank in ranks)
+    return figures
+
+
+def rates(ranks: Sequence[Tally], peaks_tflops: Sequence[float | None] = (None,)) -> dict[str, float]:
+    """Figures for the job, from a tally and a peak for each rank."""
     if any(rank.training_sec <= 0 for rank in ranks):
         return {}
-    figures = {"step_time_ms": max(1000 * rank.training_sec / rank.steps for rank in ranks)}
-    for name, count, combine in (
-        ("samples_per_sec", "samples", sum),
-        ("tokens_per_sec", "tokens", sum),
-        ("data_wait_fraction", "data_wait_sec", max),
-    ):
-        if all(getattr(rank, count) is not None for rank in ranks):
-            figures[name] = combine(getattr(rank, count) / rank.training_sec for rank in ranks)
+    figures = count_rates(ranks)
+    figures["step_time_ms"] = max(1000 * rank.training_sec / rank.steps for rank in ranks)
+    if "tokens_per_sec" in figures and all(rank.padded_tokens >= rank.tokens for rank in ranks):
+        padded = figures["padded_tokens_per_sec"] = sum(rank.padded_tokens / rank.training_sec for rank in ranks)
+        figures["padding_fraction"] = 1 - figures["tokens_per_sec"] / padded
+    if all(rank.data_wait_sec is not None for rank in ranks):
+        figures["data_wait_fraction"] = max(rank.wait_fraction for rank in ranks)
+    if all(rank.flops_sec for rank in ranks) and any(rank.flops for rank in ranks):
+        figures["tflops_per_device"] = fmean(rank.flops / rank.flops_sec for rank in ranks) / 1e12
+        if None not in peaks_tflops:
+            figures["mfu"] = figures["tflops_per_device"] / fmean(filter(None, peaks_tflops))
     return figures
+
+
+def step_parts_ms(ranks: Sequence[Tally], whole_fit: Sequence[Tally]) -> dict[str, float]:
+    """The parts of a step, as their mean over the ranks. Where none of these steps was split, the fit's stand in."""
+    if any(rank.training_sec <= 0 for rank in ranks):
+        return {}
+    steps_ms = [
+        (1000 * rank.training_sec / rank.steps, rank.shares(split=rank if rank.split_steps else whole))
+        for rank, whole in zip(ranks, whole_fit, strict=True)
+    ]
+    if not all(shares for _, shares in steps_ms):
+        return {}
+    return {f"{name}_ms": fmean(ms * shares[name] for ms, shares in steps_ms) for name in steps_ms[0][1]}
 
 
 def global_batch_size(ranks: Sequence[Tally]) -> float | None:
@@ -68,25 +97,3 @@ def global_batch_size(ranks: Sequence[Tally]) -> float | None:
     if any(rank.samples is None or not rank.steps for rank in ranks):
         return None
     return sum((rank.samples or 0) / rank.steps for rank in ranks)
-
-
-def describe(ranks: Sequence[Tally]) -> str | None:
-    """The rates of a whole fit in one line."""
-    figures = rates(ranks)
-    if not figures:
-        return None
-    parts = [
-        f"{_rounded(figures[f'{unit}_per_sec'])} {unit}/s"
-        for unit in ("samples", "tokens")
-        if f"{unit}_per_sec" in figures
-    ]
-    batch = global_batch_size(ranks)
-    of_samples = "" if batch is None else f" of {_rounded(batch)} samples"
-    parts.append(f"{_rounded(figures['step_time_ms'])} ms for a step{of_samples}")
-    if "data_wait_fraction" in figures:
-        parts.append(f"{figures['data_wait_fraction']:.0%} of the time waiting for data")
-    return ", ".join(parts) + "."
-
-
-def _rounded(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from lightning_gpu_tools.figures import format_duration, rounded
+from lightning_gpu_tools.notices import counted
+
 # Until a validation has been timed: a forward pass is about a third of a training batch.
 _FORWARD_SHARE = 1 / 3
 
@@ -19,6 +22,7 @@ class Plan:
     epoch_finished: bool
     batches_per_epoch: float
     accumulation: int | None = 1  # None under manual optimization
+    accumulation_from_epoch: tuple[tuple[int, int], ...] = ()  # a schedule, in order of epochs
     max_epochs: float = math.inf
     max_steps: float = math.inf
     time_allowed_sec: float | None = None
@@ -34,30 +38,62 @@ class Pace(NamedTuple):
     batch_sec: float
     validation_sec: float | None = None
     between_epochs_sec: float = 0.0
+    validation_batch_sec: float | None = None  # by the sanity check
+    checkpoint_sec_per_batch: float = 0.0
+    checkpoint_sec_per_validation: float = 0.0
+    checkpoint_sec_per_epoch: float = 0.0
 
 
-def seconds_left(plan: Plan, pace: Pace) -> float | None:
-    """To the end of the whole fit. ``None`` if it has no known end."""
+class Forecast(NamedTuple):
+    """The rest of a fit. If ``max_time`` ends it first, ``cut_short`` is set, and the counts are what it would need."""
+
+    seconds: float
+    batches: float = math.inf
+    validations: float = 0
+    validation_sec: float = 0.0
+    cut_short: bool = False
+
+
+def forecast(plan: Plan, pace: Pace, queued_sec: float = 0.0) -> Forecast | None:
+    """``None`` if the fit has no known end. ``queued_sec`` is work that the host has done, and the device has not."""
     if math.isinf(plan.batches_per_epoch) and plan.epoch > 0:
         # A loader without a length shows it once it has run out.
         earlier_batches = plan.batches_in_all - plan.batches_in_epoch
         plan = replace(plan, batches_per_epoch=max(round(earlier_batches / plan.epoch), plan.batches_in_epoch, 1))
-    allowed_sec = None if plan.time_allowed_sec is None else max(0.0, plan.time_allowed_sec)
+    allowed_sec = math.inf if plan.time_allowed_sec is None else max(0.0, plan.time_allowed_sec)
     batches = _batches_left(plan)
     if math.isinf(batches):
-        return allowed_sec
+        return None if math.isinf(allowed_sec) else Forecast(allowed_sec, cut_short=True)
     validation_sec = pace.validation_sec
     if validation_sec is None:
         known_batches = plan.validation_batches if math.isfinite(plan.validation_batches) else 0
-        validation_sec = known_batches * pace.batch_sec * _FORWARD_SHARE
-    training_sec = batches * pace.batch_sec
+        validation_sec = known_batches * (pace.validation_batch_sec or pace.batch_sec * _FORWARD_SHARE)
+    training_sec = batches * (pace.batch_sec + pace.checkpoint_sec_per_batch)
     if plan.validate_every_sec:
         validations = training_sec // plan.validate_every_sec
     else:
         validations = _validations_left(plan, batches)
-    epoch_ends = math.ceil((plan.batches_in_epoch + batches) / plan.batches_per_epoch) - plan.epoch_finished
-    needed_sec = training_sec + validations * validation_sec + max(0, epoch_ends) * pace.between_epochs_sec
-    return needed_sec if allowed_sec is None else min(needed_sec, allowed_sec)
+    epoch_ends = math.ceil((plan.batches_in_epoch + batches) / plan.batches_per_epoch)
+    needed_sec = queued_sec + training_sec + validations * (validation_sec + pace.checkpoint_sec_per_validation)
+    # An epoch's checkpoint comes after all its other hooks.
+    needed_sec += max(0, epoch_ends - plan.epoch_finished) * pace.between_epochs_sec
+    needed_sec += epoch_ends * pace.checkpoint_sec_per_epoch
+    return Forecast(min(needed_sec, allowed_sec), batches, validations, validation_sec, allowed_sec < needed_sec)
+
+
+def describe(forecast: Forecast, pace: Pace) -> str:
+    left, each = format_duration(forecast.seconds), f"{rounded(1000 * pace.batch_sec)} ms"
+    if forecast.cut_short:
+        return f"about {left} to go, until max_time ends the fit. A batch takes {each}."
+    text = f"about {left} to go: {counted(round(forecast.batches), 'more batch', 'more batches')} of {each}"
+    if forecast.validations and forecast.validation_sec:
+        text += f", and {counted(round(forecast.validations), 'validation')} of "
+        text += format_duration(forecast.validation_sec)
+        if pace.validation_sec is None:
+            text += " (by the sanity check)" if pace.validation_batch_sec else " (a guess, until one has run)"
+    elif forecast.validations:
+        text += ", without the validations, whose length is not known yet"
+    return f"{text}."
 
 
 def _batches_left(plan: Plan) -> float:
@@ -70,12 +106,19 @@ def _batches_for_steps(plan: Plan, steps: float) -> float:
         return steps
     if plan.accumulation is None:
         return round(steps * plan.batches_in_all / plan.global_step) if plan.global_step else math.inf
-    if math.isinf(plan.batches_per_epoch):
+    per_epoch = plan.batches_per_epoch
+    if math.isinf(per_epoch):
         return steps * plan.accumulation
-    # An epoch's last step may be short.
-    steps_per_epoch = math.ceil(plan.batches_per_epoch / plan.accumulation)
-    epochs, more_steps = divmod(math.ceil(plan.batches_in_epoch / plan.accumulation) + steps, steps_per_epoch)
-    return epochs * plan.batches_per_epoch + more_steps * plan.accumulation - plan.batches_in_epoch
+    # Counted from the start of this epoch, one stretch of the schedule at a time. An epoch's last step may be short.
+    epoch, accumulation, batches = plan.epoch, plan.accumulation, -float(plan.batches_in_epoch)
+    steps += math.ceil(plan.batches_in_epoch / accumulation)
+    for later_epoch, later_accumulation in plan.accumulation_from_epoch:
+        stretch_steps = (later_epoch - epoch) * math.ceil(per_epoch / accumulation)
+        if 0 < stretch_steps < steps:
+            steps, batches = steps - stretch_steps, batches + (later_epoch - epoch) * per_epoch
+            epoch, accumulation = later_epoch, later_accumulation
+    epochs, more_steps = divmod(steps, math.ceil(per_epoch / accumulation))
+    return batches + epochs * per_epoch + more_steps * accumulation
 
 
 def _validations_left(plan: Plan, batches_left: float) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_gpu_tools.diagnosis.readings import Holding
+from lightning_gpu_tools.hardware import processor
 
 
 class Timeline(Protocol):
@@ -105,10 +106,21 @@ class Accelerator:
         if not self.is_cpu:
             self.module.synchronize(self.device)
 
+    def name(self) -> str:
+        """The whole name, as the driver has it."""
+        if self.has("get_device_properties"):
+            return str(self.module.get_device_properties(self.device).name)
+        return processor.name() if self.is_cpu else f"{processor.name()} ({self.device.type})"
+
     def uuid(self, index: int | None = None) -> str | None:
         """The identity by which NVML knows this device, or its sibling ``index``. Makes no context."""
         if not self.has("get_device_properties"):
             return None
+        # Whether torch gives a MIG slice's UUID or its card's is not documented.
+        position = (self.device.index or 0) if index is None else index
+        named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[position : position + 1]
+        if named and named[0].strip().startswith("MIG-"):
+            return bare_uuid(named[0].strip())
         uuid = getattr(self.module.get_device_properties(self.device if index is None else index), "uuid", None)
         return None if uuid is None else bare_uuid(str(uuid))
 
@@ -129,7 +141,7 @@ class Accelerator:
 
 def bare_uuid(uuid: str) -> str:
     """NVML puts a prefix before a UUID, and torch doesn't."""
-    return uuid.lower().removeprefix("gpu-").removeprefix("mig-")
+    return uuid.lower().removeprefix("mig-").removeprefix("gpu-")
 
 
 def visible_among(uuids: list[str]) -> list[str]:
@@ -152,6 +164,13 @@ def visible_among(uuids: list[str]) -> list[str]:
             return []
         visible += matches
     return visible
+
+
+def usable_devices() -> list[torch.device]:
+    """Each accelerator that torch can use, and then the CPU."""
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    gpus = [torch.device(kind.type, index) for index in range(torch.accelerator.device_count())] if kind else []
+    return [*gpus, torch.device("cpu")]
 
 
 def torch_supports_gpus() -> bool:

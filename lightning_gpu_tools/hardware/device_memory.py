@@ -12,9 +12,9 @@ from typing import Protocol
 import psutil
 import torch
 
+from lightning_gpu_tools.diagnosis.readings import Capacity
 from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.accelerator import Accelerator
-from lightning_gpu_tools.hardware.host_memory import Capacity
 from lightning_gpu_tools.hardware.sampler import Sampler
 from lightning_gpu_tools.sizes import GiB
 
@@ -93,9 +93,10 @@ class CardMemory:
         return self._statistic("allocated_bytes.all.current")
 
     def overhead_bytes(self) -> int | None:
-        subscription = self._sampler.subscribe(interval_sec=60)
+        uuid = self._accelerator.uuid() or ""
+        subscription = self._sampler.subscribe(interval_sec=60, uuids=[uuid])
         self._sampler.unsubscribe(subscription)
-        gpu = subscription.take().gpus.get(self._accelerator.uuid() or "")
+        gpu = subscription.take().gpus.get(uuid)
         tenants = (gpu.tenants or ()) if gpu else ()
         # In a container the driver may know this process by another id. Alone on the card, it is still us.
         own = [tenant for tenant in tenants if tenant.pid == os.getpid() or len(tenants) == 1]

@@ -2,17 +2,36 @@
 
 import ctypes
 import shutil
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
+from lightning_gpu_tools.diagnosis.readings import Capacity, HostReading
+from lightning_gpu_tools.hardware import cgroups
 
-class Capacity(NamedTuple):
-    total_bytes: int
-    free_bytes: int
+# Walking page tables takes about 10 ms for each GiB of each process: keep that to a fiftieth of a core.
+_REST_FACTOR = 50
+_CGROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
+
+
+class HostWatch:
+    """Reads the limits each time, and the job's own size as often as that is cheap."""
+
+    def __init__(self) -> None:
+        self._job_bytes, self._job_due_sec = 0, 0.0
+
+    def read(self, pids: Iterable[int]) -> HostReading:
+        if time.monotonic() >= self._job_due_sec:
+            cpu_before_sec = time.thread_time()  # the wall time is mostly waits for the GIL
+            self._job_bytes = job_bytes(pids)
+            self._job_due_sec = time.monotonic() + (time.thread_time() - cpu_before_sec) * _REST_FACTOR
+        return HostReading(self._job_bytes, ram_capacity(), shared_memory_capacity())
 
 
 def job_bytes(pids: Iterable[int]) -> int:
@@ -23,6 +42,12 @@ def job_bytes(pids: Iterable[int]) -> int:
             if (parent := psutil.Process(pid)) not in family:
                 family.update([parent, *parent.children(recursive=True)])
     return sum(map(proportional_bytes, family))
+
+
+def largest_child_bytes(pid: int, *, besides: Collection[int]) -> int | None:
+    """What one more loader worker would take. ``None`` while there is none."""
+    children = [each for each in psutil.Process(pid).children() if each.pid not in besides]
+    return max(map(proportional_bytes, children[:4]), default=0) or None
 
 
 def proportional_bytes(process: psutil.Process) -> int:
@@ -39,7 +64,7 @@ def proportional_bytes(process: psutil.Process) -> int:
 def ram_capacity(root: Path = Path("/")) -> Capacity:
     """The machine's RAM, or less where a control group (a container, a SLURM job) limits this process."""
     machine = psutil.virtual_memory()
-    bounds = [Capacity(machine.total, machine.available), *_cgroup_capacities(root)]
+    bounds = [Capacity(machine.total, machine.available), *_cgroup_capacities(root, machine.total)]
     return Capacity(min(each.total_bytes for each in bounds), min(each.free_bytes for each in bounds))
 
 
@@ -58,29 +83,16 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _cgroup_capacities(root: Path) -> Iterator[Capacity]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if not controllers:
-            mount, files = root / "sys/fs/cgroup", ("memory.max", "memory.current", "")
-        elif "memory" in controllers.split(","):
-            mount, files = root / "sys/fs/cgroup/memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-        else:
-            continue
-        # Any ancestor may set the limit, and a container sees its own group at the mount point.
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            with suppress(OSError, ValueError):  # no such group here, or its limit is "max"
-                yield _cgroup_capacity(mount / folder, *files)
+def _cgroup_capacities(root: Path, machine_bytes: int) -> Iterator[Capacity]:
+    for version, group in cgroups.groups_of_process("memory", root):
+        limit_file, usage_file, stat_prefix = _CGROUP_FILES[version]
+        with suppress(OSError, ValueError):  # no such group here, or its limit is "max"
+            if (limit_bytes := int((group / limit_file).read_text())) < machine_bytes:
+                used_bytes = int((group / usage_file).read_text()) - _cache_bytes(group, stat_prefix)
+                yield Capacity(limit_bytes, max(0, limit_bytes - used_bytes))
 
 
-def _cgroup_capacity(group: Path, limit_file: str, usage_file: str, stat_prefix: str) -> Capacity:
-    limit_bytes, used_bytes = int((group / limit_file).read_text()), int((group / usage_file).read_text())
+def _cache_bytes(group: Path, stat_prefix: str) -> int:
+    """The kernel drops cached files before it kills anything."""
     stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    # The kernel drops cached files before it kills anything.
-    cache_bytes = sum(int(stats.get(stat_prefix + name, 0)) for name in ("inactive_file", "active_file"))
-    return Capacity(limit_bytes, max(0, limit_bytes - used_bytes + cache_bytes))
+    return sum(int(stats.get(stat_prefix + name, 0)) for name in ("inactive_file", "active_file"))

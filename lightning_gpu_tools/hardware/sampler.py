@@ -2,71 +2,15 @@
 
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
 
-from lightning_gpu_tools.diagnosis.readings import GPU_FIGURES, GPUReading
-from lightning_gpu_tools.hardware import host_memory
+from lightning_gpu_tools.diagnosis.readings import HostReading
+from lightning_gpu_tools.hardware.host_memory import HostWatch
 from lightning_gpu_tools.hardware.nvml import NVML
+from lightning_gpu_tools.hardware.sample_window import Subscription
 
 # A call that is stuck in the driver can't be interrupted. Nobody waits longer than this for the thread.
 PATIENCE_SEC = 2.0
-# Walking page tables takes about 10 ms for each GiB of each process: keep that to a fiftieth of a core.
-_HOST_REST_FACTOR = 50
-
-
-@dataclass(frozen=True)
-class Window:
-    """The samples since a subscriber last asked: for memory their highest, for all else their mean."""
-
-    samples: int
-    gpus: dict[str, GPUReading]
-    host_used_bytes: int | None
-
-
-class Subscription:
-    """Sums up samples for one reader, in constant memory."""
-
-    def __init__(self, interval_sec: float, wants_gpus: bool, host_pids: Sequence[int]) -> None:
-        self.interval_sec, self.wants_gpus, self.host_pids = interval_sec, wants_gpus, host_pids
-        self._lock = threading.Lock()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._samples = 0
-        self._latest: dict[str, GPUReading] = {}
-        self._totals: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self._counts: Counter[tuple[str, str]] = Counter()
-        self._host_used_bytes: int | None = None
-
-    def add(self, gpus: Sequence[GPUReading], host_used_bytes: int | None) -> None:
-        with self._lock:
-            self._samples += 1
-            if host_used_bytes is not None:
-                self._host_used_bytes = max(host_used_bytes, self._host_used_bytes or 0)
-            for gpu in gpus:
-                self._latest[gpu.uuid] = gpu
-                for figure in GPU_FIGURES:
-                    key, value = (gpu.uuid, figure), getattr(gpu, figure)
-                    if value is None:
-                        continue
-                    if figure == "memory_used_mib":
-                        self._totals[key], self._counts[key] = max(self._totals[key], value), 1
-                    else:
-                        self._totals[key] += value
-                        self._counts[key] += 1
-
-    def take(self) -> Window:
-        """Close the current window and start the next."""
-        with self._lock:
-            figures: dict[str, dict[str, float]] = {uuid: {} for uuid in self._latest}
-            for (uuid, figure), count in self._counts.items():
-                figures[uuid][figure] = self._totals[uuid, figure] / count
-            gpus = {uuid: replace(gpu, **figures[uuid]) for uuid, gpu in self._latest.items()}  # type: ignore[arg-type]
-            window = Window(self._samples, gpus, self._host_used_bytes)
-            self._reset()
-        return window
 
 
 class Sampler:
@@ -82,10 +26,19 @@ class Sampler:
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._requested = self._served = 0
+        self._is_stuck = False
 
-    def subscribe(self, interval_sec: float, *, gpus: bool = True, host_pids: Sequence[int] = ()) -> Subscription:
-        """Start receiving samples; the first is in when this returns. ``host_pids`` are the job's processes."""
-        subscription = Subscription(interval_sec, gpus, host_pids)
+    def subscribe(
+        self,
+        interval_sec: float,
+        *,
+        uuids: Iterable[str] = (),
+        all_gpus: bool = False,
+        host_pids: Sequence[int] = (),
+        on_host: Callable[[HostReading], None] | None = None,
+    ) -> Subscription:
+        """Start receiving samples; the first is in when this returns. `Subscription` explains the arguments."""
+        subscription = Subscription(interval_sec, frozenset(uuids), all_gpus, host_pids, on_host)
         with self._changed:
             self._subscriptions.append(subscription)
             if self._thread is None:
@@ -101,39 +54,42 @@ class Sampler:
                 return
             thread, self._thread = self._thread, None
             self._changed.notify_all()
-        if thread is not None:
+        if thread is not None and not self._is_stuck:
             thread.join(PATIENCE_SEC)
 
     def sample_now(self) -> None:
-        """Have a sample taken out of turn, and wait a little for it."""
+        """Have a sample taken out of turn, and wait a little for it, unless the last such wait was in vain."""
         with self._changed:
             self._requested += 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._served >= self._requested, PATIENCE_SEC)
+            if not self._is_stuck:
+                self._is_stuck = not self._changed.wait_for(lambda: self._served >= self._requested, PATIENCE_SEC)
 
     def _run(self) -> None:
         # No torch call belongs here: a new thread starts on device 0, and would make a context there.
-        me, nvml = threading.current_thread(), None
-        host_used_bytes, host_due_sec = None, 0.0
+        me, nvml, host_watch, sampled_at_sec = threading.current_thread(), None, HostWatch(), time.monotonic()
         try:
             while True:
                 with self._changed:
                     if self._thread is not me:
                         return
                     subscriptions, request = list(self._subscriptions), self._requested
-                pids = [pid for each in subscriptions for pid in each.host_pids]
-                if pids and time.monotonic() >= host_due_sec:
-                    cpu_before_sec = time.thread_time()  # the wall time is mostly waits for the GIL
-                    host_used_bytes = host_memory.job_bytes(pids)
-                    host_due_sec = time.monotonic() + (time.thread_time() - cpu_before_sec) * _HOST_REST_FACTOR
-                if nvml is None and any(each.wants_gpus for each in subscriptions):
+                pids = {pid for each in subscriptions for pid in each.host_pids}
+                host = host_watch.read(pids) if pids else None
+                for each in subscriptions:  # before the driver has its chance to hang
+                    if host is not None and each.on_host is not None:
+                        each.on_host(host)
+                uuids = {uuid for each in subscriptions for uuid in each.uuids}
+                all_gpus = any(each.all_gpus for each in subscriptions)
+                if nvml is None and (uuids or all_gpus):
                     nvml = NVML()
                     self.problem = nvml.problem
-                gpus = nvml.read() if nvml else []
-                for subscription in subscriptions:
-                    subscription.add(gpus, host_used_bytes)
+                gpus = nvml.read(uuids, all_gpus=all_gpus) if nvml else []
+                before_sec, sampled_at_sec = sampled_at_sec, time.monotonic()
+                for each in subscriptions:
+                    each.add(gpus, host, sampled_at_sec - before_sec)
                 with self._changed:
-                    self._served = request
+                    self._served, self._is_stuck = request, False
                     self._changed.notify_all()
                     if self._thread is me and self._requested == request:
                         self._changed.wait(min(each.interval_sec for each in subscriptions))

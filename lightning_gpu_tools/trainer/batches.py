@@ -1,11 +1,17 @@
-"""Counts what is in a batch, from shapes alone."""
+"""Reads what is in a batch, from shapes alone."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_gpu_tools.diagnosis.flop_model import Shapes
+
+# A batch may carry a whole tokenizer or dataset along, or refer to itself.
+_DEEPEST, _MOST_PARTS = 6, 4096
+_PLAIN = (str, bytes, int, float, type(None), type, nn.Module)
 
 
 class SampleCount(NamedTuple):
@@ -14,14 +20,31 @@ class SampleCount(NamedTuple):
     doubtful: bool = False
 
 
+class Encoding(NamedTuple):
+    """A tokenizer's output. ``mask`` is there only if it can tell padding."""
+
+    name: str
+    input_ids: Tensor
+    mask: Tensor | None
+
+
+def shapes(batch: Any) -> Shapes:
+    """Of all that the batch holds. Batches that are equal in these have the same count of samples."""
+    if type(batch) is Tensor and not batch.is_nested:
+        return (batch.shape,)
+    found: list[tuple[int, ...]] = []
+    _add_shapes(batch, found, 0)
+    return tuple(found)
+
+
 def count_samples(batch: Any) -> SampleCount:
-    if isinstance(batch, Tensor):
-        return SampleCount(batch.size(0) if batch.ndim else None)
+    if isinstance(offsets := _field(batch, "cu_seq_lens_q"), Tensor):  # sequences packed into one row
+        return SampleCount(len(offsets) - 1)
     if isinstance(input_ids := _field(batch, "input_ids"), Tensor) and input_ids.ndim > 1:
-        return SampleCount(input_ids.shape[0])
+        return SampleCount(input_ids.size(0))
     if _is_zipped(batch):
         return SampleCount(len(batch[0]))
-    lengths = list(_lengths(batch))
+    lengths = list(_lengths(batch, 0))
     if not lengths:
         return SampleCount(None)
     if lengths.count(lengths[0]) == len(lengths):
@@ -29,16 +52,17 @@ def count_samples(batch: Any) -> SampleCount:
     return SampleCount(Counter(lengths).most_common(1)[0][0], doubtful=True)
 
 
-def count_tokens(batch: Any) -> int | Tensor | None:
-    """The tokens in ``input_ids`` that are not padding. Where that takes a mask, the sum stays on the device."""
-    if isinstance(batch, tuple | list):  # (encoding, labels)
-        return count_tokens(batch[0]) if batch else None
-    if isinstance(input_ids := _field(batch, "input_ids"), Tensor):
-        mask = _field(batch, "attention_mask")
-        if isinstance(mask, Tensor) and mask.shape == input_ids.shape:
-            return mask.count_nonzero()
-        return input_ids.numel()
-    return None
+def encodings(batch: Any, path: str = "", depth: int = 0) -> Iterator[Encoding]:
+    """Each ``input_ids`` with its ``attention_mask``, however nested, and pairs such as ``chosen_input_ids`` too."""
+    if isinstance(batch, Tensor) or depth > _DEEPEST:
+        return
+    for key, part in _named_parts(batch):
+        if not isinstance(part, Tensor):
+            yield from encodings(part, f"{path}{key}.", depth + 1)
+        elif isinstance(key, str) and "input_ids" in key:
+            mask = _field(batch, key.replace("input_ids", "attention_mask"))
+            tells_padding = isinstance(mask, Tensor) and mask.shape == part.shape
+            yield Encoding(path + key, part, mask if tells_padding else None)
 
 
 def by_loader(batch: Any, loaders: Any) -> Iterator[Any]:
@@ -56,49 +80,77 @@ def by_loader(batch: Any, loaders: Any) -> Iterator[Any]:
         yield batch
 
 
-def tensor_bytes(batch: Any) -> int:
+def tensor_bytes(batch: Any, depth: int = 0) -> int:
     if isinstance(batch, Tensor):
         return batch.numel() * batch.element_size()
     if isinstance(size_bytes := getattr(batch, "nbytes", None), int):
         return size_bytes
-    return sum(map(tensor_bytes, _parts(batch)))
+    return sum(tensor_bytes(part, depth + 1) for _, part in _named_parts(batch)) if depth < _DEEPEST else 0
+
+
+def _add_shapes(part: Any, found: list[tuple[int, ...]], depth: int) -> None:
+    if isinstance(part, Tensor):
+        found.append((part.size(0), part.numel() // max(part.size(0), 1)) if part.is_nested else part.shape)
+        return
+    if (length := _own_length(part)) is not None:
+        found.append(getattr(part, "shape", None) or (length,))
+    if depth < _DEEPEST:
+        for _, inner in _named_parts(part):
+            _add_shapes(inner, found, depth + 1)
 
 
 def _is_zipped(batch: Any) -> bool:
-    """``tuple(zip(*samples))``, as detection models collate images of different sizes."""
-    if not isinstance(batch, tuple | list) or not batch or type(batch[0]) is not tuple:
+    """``zip(*samples)``, as detection models collate images of different sizes: tuples, or lists beside dicts."""
+    if not isinstance(batch, tuple | list) or not batch or type(batch[0]) not in (tuple, list) or not batch[0]:
         return False
-    return all(type(part) is tuple and len(part) == len(batch[0]) for part in batch)
+    if not all(type(part) is type(batch[0]) and len(part) == len(batch[0]) for part in batch):
+        return False
+    return type(batch[0]) is tuple or (isinstance(batch[0][0], Tensor) and isinstance(batch[-1][0], Mapping))
 
 
-def _lengths(batch: Any) -> Iterator[int]:
+def _lengths(batch: Any, depth: int) -> Iterator[int]:
     if isinstance(batch, Tensor):
         if batch.ndim:
             yield batch.size(0)
-    elif isinstance(graphs := getattr(batch, "num_graphs", None), int):
-        yield graphs
-    elif isinstance(shape := getattr(batch, "shape", None), tuple):
-        yield from shape[:1]
-    elif isinstance(batch, list | tuple) and batch and all(isinstance(item, str | bytes) for item in batch):
-        yield len(batch)
-    else:
-        for part in _parts(batch):
-            yield from _lengths(part)
+    elif (length := _own_length(batch)) is not None:
+        yield length
+    elif depth < _DEEPEST:
+        for _, part in _named_parts(batch):
+            yield from _lengths(part, depth + 1)
 
 
-def _parts(batch: Any) -> list[Any]:
+def _own_length(part: Any) -> int | None:
+    """Of what is no tensor, and yet knows how many samples it holds."""
+    if type(part) in (list, tuple):
+        return len(part) if part and isinstance(part[0], str | bytes) else None
+    if type(part) is dict or isinstance(part, _PLAIN):
+        return None
+    if isinstance(part, PackedSequence):
+        return int(part.batch_sizes[0])  # always on the host
+    # PyG's batch of graphs; its sampled subgraph, with that many seed nodes; DGL's batch.
+    for name in ("num_graphs", "batch_size"):
+        if isinstance(length := getattr(part, name, None), int):
+            return length
+    shape = getattr(part, "shape", None)
+    return int(shape[0]) if isinstance(shape, tuple) and shape else None
+
+
+def _named_parts(batch: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(batch, list | tuple):
-        return list(batch)
+        return (
+            ()
+            if not batch or (isinstance(batch[0], str | bytes) and len(batch) > 8)
+            else enumerate(batch[:_MOST_PARTS])
+        )
     if isinstance(batch, Mapping):
-        return list(batch.values())
-    if dataclasses.is_dataclass(batch):
-        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    if isinstance(getattr(batch, "num_graphs", None), int) and hasattr(batch, "to_dict"):
-        return [batch.to_dict()]
-    return []
+        return batch.items() if len(batch) <= _MOST_PARTS else ()
+    if isinstance(batch, _PLAIN):
+        return ()
+    if hasattr(type(batch), "num_edges") and hasattr(batch, "to_dict"):  # a graph keeps its tensors out of sight
+        return batch.to_dict().items()  # type: ignore[no-any-return]
+    names = getattr(batch, "__dataclass_fields__", None) or getattr(batch, "__dict__", ())
+    return [(name, getattr(batch, name, None)) for name in names if not name.startswith("_")]
 
 
 def _field(batch: Any, name: str) -> Any:
-    if isinstance(batch, Tensor | list):  # the usual cases, spared the slower checks
-        return None
     return batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)

@@ -2,36 +2,70 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 Action = Callable[[], object]
 
 
-class _Intercepted:
-    def __init__(self, owner: object, name: str, before: Action | None, after: Action | None) -> None:
-        self.__wrapped__, self._place = getattr(owner, name), (owner, name)
-        self._before, self._after = before, after
+class Bracket(Protocol):
+    """Encloses a call while it is ``active``. ``end`` gets what ``begin`` returned, even if the call raises."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._before is not None:
-            self._before()
-        result = self.__wrapped__(*args, **kwargs)
-        if self._after is not None:
-            self._after()
-        return result
+    active: bool
+    begin: Callable[..., Any]
+    end: Callable[..., Any]
+
+
+class _Wrapper:
+    def __init__(self, cleanup: ExitStack, owner: object, name: str) -> None:
+        self.__wrapped__, self._place = getattr(owner, name), (owner, name)
+        attributes = vars(owner)
+        if name in attributes:
+            cleanup.callback(attributes.__setitem__, name, attributes[name])
+        else:
+            cleanup.callback(attributes.pop, name, None)
+        attributes[name] = self
 
     def __reduce__(self) -> Any:
         # A running Trainer gets pickled, with a dataset that refers to it for one. The copy has the plain method.
         return getattr, self._place
 
 
+class _Intercepted(_Wrapper):
+    before: Action | None
+    after: Action | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.before is not None:
+            self.before()
+        result = self.__wrapped__(*args, **kwargs)
+        if self.after is not None:
+            self.after()
+        return result
+
+
+class _Enclosed(_Wrapper):
+    bracket: Bracket
+    label: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.bracket.active:
+            return self.__wrapped__(*args, **kwargs)
+        token = self.bracket.begin(self.label)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self.bracket.end(token)
+
+
 def intercept(
     cleanup: ExitStack, owner: object, name: str, *, before: Action | None = None, after: Action | None = None
 ) -> None:
     """Wrap ``owner.name`` on this one object, until ``cleanup`` is closed."""
-    attributes = vars(owner)
-    if name in attributes:
-        cleanup.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        cleanup.callback(attributes.pop, name, None)
-    attributes[name] = _Intercepted(owner, name, before, after)
+    wrapper = _Intercepted(cleanup, owner, name)
+    wrapper.before, wrapper.after = before, after
+
+
+def enclose(cleanup: ExitStack, owner: object, name: str, bracket: Bracket, label: Any) -> None:
+    """The same, for a method that calls others of the same ``bracket``."""
+    wrapper = _Enclosed(cleanup, owner, name)
+    wrapper.bracket, wrapper.label = bracket, label

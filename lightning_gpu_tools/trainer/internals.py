@@ -13,9 +13,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torchmetrics import Metric
 
-from lightning_gpu_tools.diagnosis.throughput import Phase
+from lightning_gpu_tools.diagnosis.phases import Phase
 from lightning_gpu_tools.diagnosis.time_left import Plan
-from lightning_gpu_tools.trainer.intercept import Action, intercept
+from lightning_gpu_tools.trainer.intercept import Action, Bracket, enclose, intercept
 
 
 def is_a(instance: object, *class_names: str) -> bool:
@@ -44,9 +44,9 @@ def is_logging_step(trainer: Any) -> bool:
     return bool(due) and not is_accumulating(trainer)
 
 
-def step_fetches_own_batches(trainer: Trainer) -> bool:
-    """Whether ``training_step`` takes a ``dataloader_iter``."""
-    return is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True)
+def step_fetches_own_batches(trainer: Trainer, step: str = "training_step") -> bool:
+    """Whether that method of the module takes a ``dataloader_iter``."""
+    return is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True)
 
 
 def loader_source(trainer: Trainer, *, validation: bool = False) -> Any:
@@ -69,9 +69,13 @@ def loss_scaler(trainer: Trainer) -> Any:
     return scaler if scaler is not None and scaler.is_enabled() else None
 
 
+def _callback(trainer: Any, class_name: str) -> Any:
+    return next((each for each in trainer.callbacks if is_a(each, class_name)), None)
+
+
 def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    timer: Any = next((each for each in trainer.callbacks if is_a(each, "Timer")), None)  # type: ignore[attr-defined]
+    timer, scheduler = _callback(trainer, "Timer"), _callback(trainer, "GradientAccumulationScheduler")
     validates = trainer.enable_validation
     return Plan(
         epoch=trainer.current_epoch,
@@ -81,6 +85,7 @@ def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
         epoch_finished=epoch_finished,
         batches_per_epoch=trainer.num_training_batches,
         accumulation=trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
+        accumulation_from_epoch=tuple(sorted(scheduler.scheduling.items())) if scheduler else (),
         max_epochs=math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0,
         max_steps=math.inf if trainer.max_steps == -1 else trainer.max_steps,
         time_allowed_sec=timer.time_remaining() if timer else None,
@@ -91,20 +96,31 @@ def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
     )
 
 
-def follow_phases(cleanup: ExitStack, trainer: Trainer, enter: Callable[[Phase], object]) -> None:
-    """Call ``enter`` at each change of phase.
+def follow_phases(cleanup: ExitStack, trainer: Trainer, signal: Callable[[Phase], object]) -> None:
+    """Call ``signal`` at each change of phase.
 
     The public hooks won't do. None fires before a fetch, and between any two of them lie other callbacks' hooks
     and, under DDP, Lightning's own wait for the other ranks.
     """
-    loop = trainer.fit_loop.epoch_loop
-    fetching = partial(enter, Phase.DATA)
-    intercept(cleanup, loop, "on_run_start", before=fetching, after=partial(enter, Phase.EPOCH_START))
-    intercept(cleanup, loop, "_on_before_fetch", before=fetching)
-    intercept(cleanup, trainer._logger_connector, "on_batch_start", before=partial(enter, Phase.WORK))
-    intercept(cleanup, loop.val_loop, "run", before=partial(enter, Phase.VALIDATION))
-    intercept(cleanup, trainer._checkpoint_connector, "dump_checkpoint", before=partial(enter, Phase.CHECKPOINT))
-    intercept(cleanup, loop, "run", after=partial(enter, Phase.EPOCH_END))
+    loop, at = trainer.fit_loop.epoch_loop, {phase: partial(signal, phase) for phase in Phase}
+    intercept(cleanup, loop, "on_run_start", before=at[Phase.FIRST_BATCH], after=at[Phase.EPOCH_START])
+    intercept(cleanup, loop, "_on_before_fetch", before=at[Phase.DATA])
+    intercept(cleanup, trainer._logger_connector, "on_batch_start", before=at[Phase.WORK])
+    intercept(cleanup, loop.val_loop, "run", before=at[Phase.VALIDATION])
+    intercept(cleanup, trainer._checkpoint_connector, "dump_checkpoint", before=at[Phase.BATCH_CHECKPOINT])
+    intercept(cleanup, loop, "run", after=at[Phase.EPOCH_END])
+
+
+def enclose_step_parts(cleanup: ExitStack, trainer: Trainer, bracket: Bracket) -> None:
+    """Have ``bracket`` enclose each forward pass, backward pass and optimizer step, with its `Phase` as the label."""
+    enclose(cleanup, trainer.strategy, "training_step", bracket, Phase.FORWARD)
+    enclose(cleanup, trainer.strategy, "backward", bracket, Phase.BACKWARD)
+    enclose(cleanup, trainer.strategy, "optimizer_step", bracket, Phase.OPTIMIZER)
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
 
 
 def after_epoch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:

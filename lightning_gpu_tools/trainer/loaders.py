@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from lightning_gpu_tools.diagnosis.readings import LoaderSettings
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.trainer import batches, internals
 
@@ -117,6 +118,15 @@ class Loaders:
             shared_bytes += (queued + 1) * batches.tensor_bytes(batch) if workers else 0
             ram_bytes += (queued + 1 + max(workers, 1)) * batches.tensor_bytes(batch)
         return ram_bytes, shared_bytes
+
+
+def settings(loaders: list[Any], batch: Any) -> LoaderSettings | None:
+    """``None`` unless all are DataLoaders."""
+    if not loaders or not all(isinstance(each, DataLoader) for each in loaders):
+        return None
+    loader = min(loaders, key=lambda each: each.num_workers)
+    prefetch_factor, size_bytes = loader.prefetch_factor or 2, batches.tensor_bytes(batch)
+    return LoaderSettings(loader.num_workers, prefetch_factor, loader.persistent_workers, loader.pin_memory, size_bytes)
 
 
 def _is_read_only(owner: object, name: str) -> bool:

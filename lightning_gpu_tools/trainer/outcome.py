@@ -98,7 +98,7 @@ class Outcome:
 
 
 def _condition(finding: Finding) -> tuple[Any, ...]:
-    return finding.code, finding.severity, *map(finding.evidence.get, ("node", "gpu", "metric"))
+    return finding.code, finding.severity, *map(finding.evidence.get, ("node", "gpu", "metric", "resource"))
 
 
 def _empty_mailbox(mailbox: Path, owner_pid: int) -> None:

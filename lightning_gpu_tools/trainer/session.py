@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_gpu_tools import notices
@@ -80,6 +81,11 @@ class Member:
             notices.warn(f"{self.name} has stopped watching{where}, after {error!r}. Training goes on.")
             return None
 
+    def untraced(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        """For what runs within a step. A compiled ``training_step`` that optimizes by hand would trace into it."""
+        automatic = self.trainer.lightning_module.automatic_optimization
+        return action if automatic else torch.compiler.disable(partial(action))
+
     def say_once(self, text: str) -> None:
         if text not in self._said and self.trainer.is_global_zero:
             self._said.add(text)
@@ -87,7 +93,12 @@ class Member:
 
 
 class Session:
-    """The members of one run, and what they share. The first member's callback passes Lightning's hooks on."""
+    """The members of one run, and what they share. The first member's callback passes Lightning's hooks on.
+
+    Attributes:
+        samples: That this rank has trained on, or ``None`` once a batch could not be counted.
+        meter_counts_samples: If not, a member that needs `samples` counts them.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -97,7 +108,10 @@ class Session:
         self.exchange = Exchange(trainer)
         me = Peer(trainer.node_rank, os.getpid(), self.accelerator.uuid())
         self.peers = [Peer(*fields) for fields in self.exchange.all_gather(me)]
+        self.node_peers = [peer for peer in self.peers if peer.node == me.node]
         self.epoch_finished = self.has_trained = False
+        self.samples: int | None = 0
+        self.meter_counts_samples = False
         self._clock: StepClock | None = None
         self._publisher = Publisher(trainer)
         self._unreported_batches = self._missed_a_report = False
@@ -108,8 +122,11 @@ class Session:
         """The step clock. It starts, at the first asker's risk, only if some member asks for it."""
         if self._clock is None:
             clock = self._clock = StepClock(self.accelerator.timeline)
-            internals.follow_phases(member.cleanup, self.trainer, partial(member.attempt, clock.enter))
+            internals.follow_phases(member.cleanup, self.trainer, partial(member.attempt, clock.signal))
         return self._clock
+
+    def add_samples(self, samples: int | None) -> None:
+        self.samples = None if samples is None or self.samples is None else self.samples + samples
 
     def start_training(self) -> None:
         self.global_step = self.trainer.global_step  # read once a batch, for all members
@@ -152,7 +169,15 @@ class Session:
                 metrics |= member.attempt(member.conclude, list(readings), final) or {}
         return metrics
 
-    def _gather(self, own: list[Any]) -> list[Any] | None:
+    def report_apart(
+        self, member: Member, read: Callable[[], Any], conclude: Callable[[list[Any]], dict[str, float]]
+    ) -> None:
+        """A report of one member's, outside the steps. Every rank attends it, whether or not the member still works."""
+        readings = self._gather(member.attempt(read))
+        if readings is not None and None not in readings:
+            self._publisher.publish(member.attempt(conclude, readings) or {}, internals.steps_logged(self.trainer))
+
+    def _gather(self, own: Any) -> list[Any] | None:
         try:
             return self.exchange.gather(own)
         except Exception as error:

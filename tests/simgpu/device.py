@@ -180,7 +180,8 @@ def mem_get_info(device=None):
 
 def get_device_properties(device=None):
     gpu = _order[_index(device)]
-    name, uuid = _machine.get(gpu, "name"), _machine.get(gpu, "uuid").removeprefix("GPU-")
+    # For a MIG slice it gives the card's UUID, which is the harder of the two possible cases.
+    name, uuid = _machine.get(gpu, "name"), _machine.get(str(gpu).split("/")[0], "uuid").removeprefix("GPU-")
     return SimpleNamespace(name=name, uuid=uuid, total_memory=card(device).total)
 
 

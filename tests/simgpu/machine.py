@@ -21,7 +21,7 @@ class Machine:
         machine = cls(folder)
         for gpu in range(gpus):
             (machine.folder / f"gpu{gpu}/procs").mkdir(parents=True)
-            machine.set(gpu, name="Simulated GPU", uuid=f"GPU-{uuid.uuid4()}", capacity=memory_bytes)
+            machine.set(gpu, uuid=f"GPU-{uuid.uuid4()}", capacity=memory_bytes)
         machine.set(None, count=gpus, driver="580.178.04")
         machine.reset()
         return machine
@@ -33,6 +33,8 @@ class Machine:
             total_bytes = int(self.get(gpu, "capacity")) + DRIVER_RESERVE_BYTES
             self.set(gpu, memory_total=total_bytes, memory_reserved=DRIVER_RESERVE_BYTES, has_memory_v2=1)
             self.set(gpu, fault=None, lists_processes=1, util=0, power_mw=120_000, temperature_c=55)
+            self.set(gpu, name="Simulated GPU", sm_mhz=1695, max_sm_mhz=2100, memory_mhz=9751, clock_reasons=0)
+            self.set(gpu, power_limit_mw=350_000, default_power_limit_mw=350_000, mean_power_mw=None, util_record=None)
             for path in self._path(gpu, "procs").iterdir():
                 path.unlink(missing_ok=True)
 
@@ -57,6 +59,18 @@ class Machine:
     def vacate(self, gpu, pid):
         self.set(gpu, **{f"procs/{pid}": None})
 
+    def split(self, gpu, slices):
+        """Turn MIG on, and return the slices. Each takes the place of a GPU's number here, and can be made visible."""
+        self.set(gpu, mig_mode=1, util=None, memory_total="!4", lists_processes="!4")
+        parts = [f"{gpu}/mig{index}" for index in range(slices)]
+        for index, part in enumerate(parts):
+            self._path(part, "procs").mkdir(parents=True)
+            size_bytes = int(self.get(gpu, "capacity")) // slices
+            self.set(part, uuid=f"MIG-{uuid.uuid4()}", name=f"{self.get(gpu, 'name')} MIG 1g", gpu_instance=index + 3)
+            self.set(part, capacity=size_bytes, memory_total=size_bytes, memory_reserved=0, has_memory_v2=1)
+            self.set(part, lists_processes=1)
+        return parts
+
     def bytes_held_by_others(self, gpu, pid):
         held_bytes = 0
         for path in self._path(gpu, "procs").iterdir():
@@ -66,12 +80,17 @@ class Machine:
 
     def visible(self):
         """NVML indices, in the order in which CUDA_VISIBLE_DEVICES gives them to torch."""
-        uuids = [self.get(gpu, "uuid") for gpu in range(int(self.get(None, "count")))]
-        if "CUDA_VISIBLE_DEVICES" not in os.environ:
-            return list(range(len(uuids)))
+        gpus = range(int(self.get(None, "count")))
+        slices = {gpu: sorted(f"{gpu}/{path.name}" for path in self._path(gpu, "").glob("mig?")) for gpu in gpus}
+        by_name = {}
+        for gpu in gpus:
+            by_name[str(gpu)] = by_name[self.get(gpu, "uuid")] = (slices[gpu] or [gpu])[0]
+            for part in slices[gpu]:
+                by_name[self.get(part, "uuid")] = part
+                by_name[f"MIG-{self.get(gpu, 'uuid')}/{self.get(part, 'gpu_instance')}/0"] = part
         order = []
-        for word in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
-            found = [i for i, text in enumerate(uuids) if word == str(i) or (len(word) > 4 and text.startswith(word))]
+        for word in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, gpus))).split(",")):
+            found = [gpu for name, gpu in by_name.items() if word == name or (len(word) > 4 and name.startswith(word))]
             if len(found) != 1:
                 break
             order += found

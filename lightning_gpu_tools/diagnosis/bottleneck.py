@@ -1,0 +1,141 @@
+"""What limits the speed of a fit: its data, its device, the host that feeds the device, or its validation."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from lightning_gpu_tools.diagnosis import loader_advice, throughput
+from lightning_gpu_tools.diagnosis.loader_advice import Room
+from lightning_gpu_tools.diagnosis.readings import LoaderSettings
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.figures import format_duration, rounded
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.notices import counted
+
+# Less than this is noise, and costs nobody anything.
+_FEWEST_STEPS, _LEAST_SEC = 4, 0.25
+_STARVED_FRACTION = 0.1
+# Even an instant loader takes a part of a millisecond, to collate and to copy.
+_LEAST_WAIT_SEC_PER_BATCH = 0.001
+_BUSY_FRACTION, _IDLE_FRACTION = 0.8, 0.6
+# On a CPU, a shorter batch may be mostly Python, which a larger batch does spread.
+_LEAST_CPU_WORK_SEC_PER_BATCH = 0.01
+_LOW_MFU = 0.15
+_HEAVY_VALIDATION_FRACTION = 0.25
+
+
+class Busy(NamedTuple):
+    """A GPU by NVML, over ``window_sec`` that may hold more than the timed steps. ``alone``: no neighbour is on it."""
+
+    fraction: float
+    window_sec: float
+    alone: bool
+
+
+def is_starved(rank: Tally) -> bool:
+    wait_sec = rank.data_wait_sec or 0.0
+    noticeable = wait_sec >= max(_LEAST_SEC, _LEAST_WAIT_SEC_PER_BATCH * rank.batches)
+    return noticeable and rank.steps >= _FEWEST_STEPS and rank.wait_fraction >= _STARVED_FRACTION
+
+
+def input_bound(
+    tally: Tally, loader: LoaderSettings | None, room: Room, *, rank: int, ranks: int, on_cpu: bool
+) -> Finding:
+    """For the rank that `is_starved` most."""
+    wait, step_ms = tally.wait_fraction, 1000 * tally.training_sec / tally.steps
+    gain = 1 / max(1 - wait, 0.001)
+    who = ("Training" if on_cpu else "The GPU") + (f" of rank {rank}" if ranks > 1 else "")
+    message = (
+        f"{who} stood idle for {wait:.0%} of the time, waiting for data ({rounded(wait * step_ms)} ms of each "
+        f"{rounded(step_ms)} ms step). Fed in time, it would be up to {gain:.1f} times as fast. "
+        "A larger batch won't help."
+    )
+    advice = loader_advice.advise(tally, loader, room, on_cpu=on_cpu)
+    evidence = {"rank": rank, "data_wait_fraction": wait, "step_time_ms": step_ms, "speedup": gain}
+    evidence |= {"usable_cores": room.usable_cores, "idle_cores": room.idle_cores}
+    facts: dict[str, Any] = {"num_workers": loader and loader.workers, "advised_num_workers": advice.workers}
+    facts |= {"limited_by": advice.limited_by, "spare_ram_bytes": room.spare_ram_bytes}
+    return Finding("input-bound", "warning", message, advice.text, evidence | facts)
+
+
+def device_or_host_bound(
+    ranks: Sequence[Tally], gpus: Sequence[Busy], mfu: float | None, *, on_cpu: bool
+) -> Finding | None:
+    """For a job that has its data in time. ``gpus`` is empty unless all are known."""
+    if any(rank.steps < _FEWEST_STEPS or rank.training_sec < _LEAST_SEC or not rank.shares() for rank in ranks):
+        return None
+    shares = {name: fmean(rank.shares()[name] for rank in ranks) for name in ranks[0].shares()}
+    first = ranks[0]
+    work_sec = first.training_sec * (1 - shares["data_wait"])
+    in_model = shares["forward"] + shares["backward"] + shares["optimizer"]
+    # The least and the most that can have fallen into the timed steps.
+    least_busy = (
+        min(((each.fraction - 1) * each.window_sec / work_sec + 1) * each.alone for each in gpus) if gpus else 0
+    )
+    most_busy = max((each.fraction * each.window_sec / work_sec for each in gpus), default=1.0)
+    backlogged = all(2 * rank.backlogged_steps > rank.split_steps for rank in ranks)
+    if on_cpu:
+        device_is_limit = in_model * first.training_sec / first.batches >= _LEAST_CPU_WORK_SEC_PER_BATCH
+    else:
+        device_is_limit = backlogged or least_busy >= _BUSY_FRACTION
+    if device_is_limit and in_model >= _BUSY_FRACTION:
+        return _compute_bound(ranks, shares, mfu, on_cpu)
+    if most_busy < _IDLE_FRACTION and (not backlogged or in_model < _IDLE_FRACTION):
+        return _launch_bound(first, shares, most_busy * (1 - shares["data_wait"]))
+    return None
+
+
+def _compute_bound(ranks: Sequence[Tally], shares: dict[str, float], mfu: float | None, on_cpu: bool) -> Finding:
+    passes, rate = shares["forward"] + shares["backward"], throughput.count_rates(ranks).get("samples_per_sec")
+    device = "CPU" if on_cpu else "GPU"
+    message = f"The {device} is the limit{f', at {rounded(rate)} samples/s' if rate else ''}: forward and backward "
+    message += f"{'(with the exchange of gradients) ' if len(ranks) > 1 else ''}take {passes:.0%} of a step, and "
+    message += f"waiting for data {shares['data_wait']:.0%}{'' if mfu is None else f'. MFU is {mfu:.0%}'}."
+    advice = (
+        "That is normal. Their time grows with the batch, so samples a second level off: a larger batch can only "
+        f"spread the rest of the step, for up to {1 / max(passes, 0.01) - 1:.0%}. "
+    )
+    if mfu is not None and mfu < _LOW_MFU and not on_cpu:
+        advice += "At this MFU, though, the kernels are small or bound by memory, and it may fill them better. "
+    advice += "For more speed, try 16-bit precision, torch.compile, or less padding."
+    evidence = {f"{name}_fraction": share for name, share in shares.items()}
+    return Finding("compute-bound", "info", message, advice, {**evidence, "samples_per_sec": rate, "mfu": mfu})
+
+
+def _launch_bound(first: Tally, shares: dict[str, float], busy: float) -> Finding:
+    step_ms = 1000 * first.training_sec / first.steps
+    message = (
+        f"The GPU was busy for only {busy:.0%} of each {rounded(step_ms)} ms step, and data is not the cause "
+        f"({shares['data_wait']:.0%} waiting for it). The host doesn't hand it work fast enough."
+    )
+    advice = (
+        "A larger batch is nearly free: raise it. For fewer, larger kernels, try torch.compile or a fused optimizer, "
+        "and keep .item(), .cpu() and Python loops out of the step."
+    )
+    if shares["other"] > 0.3:
+        advice = f"Callbacks, logging and Lightning's loop take {shares['other']:.0%} of a step: log less. {advice}"
+    evidence = {"busy_fraction": busy, "step_time_ms": step_ms}
+    evidence |= {f"{name}_fraction": share for name, share in shares.items()}
+    return Finding("launch-bound", "warning", message, advice, evidence)
+
+
+def validation_heavy(validation_sec: float, validations: int, training_sec: float, batches: int) -> Finding | None:
+    """``validation_sec`` is that of one, and ``training_sec`` that of all the ``batches`` so far."""
+    total_sec = validation_sec * validations
+    share = total_sec / (total_sec + training_sec)
+    if share < _HEAVY_VALIDATION_FRACTION or total_sec < _LEAST_SEC:
+        return None
+    every = round(batches / validations)
+    times = round(9 * total_sec / training_sec)  # less often, to bring it to a tenth
+    gain = (total_sec + training_sec) / (total_sec / times + training_sec)
+    message = (
+        f"Validation takes {share:.0%} of the time: {format_duration(validation_sec)} after every "
+        f"{counted(every, 'training batch', 'training batches')}, which take "
+        f"{format_duration(training_sec / validations)}."
+    )
+    advice = (
+        f"Validate {times} times less often (val_check_interval, check_val_every_n_epoch), or on that much less data "
+        f"(limit_val_batches), and the fit is {gain:.1f} times as fast."
+    )
+    evidence = {"validation_fraction": share, "validation_sec": validation_sec, "every_batches": every, "speedup": gain}
+    return Finding("validation-heavy", "warning", message, advice, evidence)

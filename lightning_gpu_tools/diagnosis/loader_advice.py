@@ -1,0 +1,77 @@
+"""What to change about a loader that is too slow, within the cores and the memory that are free."""
+
+import math
+from typing import NamedTuple
+
+from lightning_gpu_tools.diagnosis.readings import LoaderSettings
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.notices import counted
+from lightning_gpu_tools.sizes import MiB, format_bytes
+
+# Where no worker runs to be measured: a forked interpreter that has touched some of its parent's pages.
+_ASSUMED_WORKER_BYTES = 256 * MiB
+_CHEAPER_SAMPLES = "Make a sample cheaper: decode, resize or tokenize once and cache it, or augment on the device."
+
+
+class Room(NamedTuple):
+    """What one node has left for loader workers. The spare bytes are short of where memory gets tight."""
+
+    ranks: int
+    usable_cores: float
+    idle_cores: float
+    spare_ram_bytes: int
+    spare_shared_bytes: int | None
+    worker_bytes: int | None
+
+
+class Advice(NamedTuple):
+    text: str
+    workers: int | None = None  # to change to
+    limited_by: str | None = None
+
+
+def advise(tally: Tally, loader: LoaderSettings | None, room: Room, *, on_cpu: bool) -> Advice:
+    if loader is None:
+        return Advice(f"Prepare batches in other processes, as a DataLoader with num_workers does. {_CHEAPER_SAMPLES}")
+    at_epoch_start = tally.first_batch_wait_sec / (tally.data_wait_sec or math.inf)
+    if loader.workers and not loader.persistent_workers and at_epoch_start > 0.5:
+        return Advice(
+            f"{at_epoch_start:.0%} of the wait is for workers to start, at each epoch. Pass persistent_workers=True."
+        )
+    needed = math.ceil(max(loader.workers, 1) / max(1 - tally.wait_fraction, 0.01))
+    more, limited_by, reason = min(_limits(loader, room))
+    workers = min(needed, loader.workers + max(0, more))
+    pinning = "" if on_cpu or loader.pin_memory else " pin_memory=True shortens the copy to the GPU."
+    if workers == loader.workers:
+        remedy = _CHEAPER_SAMPLES
+        if limited_by == "cores" and workers and room.idle_cores > room.usable_cores / 2:
+            remedy = "The cores are mostly idle, so they wait for storage: move the data to a local disk, or cache it."
+        return Advice(f"There is no room for more loader workers: {reason}. {remedy}{pinning}", None, limited_by)
+    text = f"Raise the DataLoader's num_workers from {loader.workers} to {workers}"
+    if workers == needed:
+        return Advice(f"{text}; the free cores and RAM allow that.{pinning}", workers)
+    # Without workers, the wait is at least the time that a batch takes to load.
+    load_share = (loader.workers or tally.wait_fraction) / workers
+    gain = 1 / max(load_share, 1 - tally.wait_fraction)
+    text += f", for up to {gain:.1f} times the speed. It may take {needed} to keep up, but {reason}."
+    return Advice(f"{text} {_CHEAPER_SAMPLES}{pinning}", workers, limited_by)
+
+
+def _limits(loader: LoaderSettings, room: Room) -> list[tuple[int, str, str]]:
+    """How many more workers each resource allows a rank, with its name and the reason."""
+    unclaimed_cores = room.usable_cores - room.ranks * (1 + loader.workers)  # each rank needs one for itself
+    cores = f"the job has {counted(math.ceil(room.usable_cores), 'core')} for {counted(room.ranks, 'rank')}"
+    if room.idle_cores < unclaimed_cores:
+        cores = f"only {room.idle_cores:.1f} of {counted(math.ceil(room.usable_cores), 'core')} stood idle"
+    limits = [(int(min(unclaimed_cores, room.idle_cores) + 0.5) // room.ranks, "cores", cores)]
+    queue_bytes = max(loader.prefetch_factor * loader.batch_bytes, 1)
+    for name, title, spare_bytes, each_bytes in (
+        ("ram", "RAM", room.spare_ram_bytes, (room.worker_bytes or _ASSUMED_WORKER_BYTES) + queue_bytes),
+        ("shared-memory", "/dev/shm", room.spare_shared_bytes, queue_bytes),
+    ):
+        if spare_bytes is not None:
+            reason = (
+                f"{title} has {format_bytes(spare_bytes)} to spare, and each takes about {format_bytes(each_bytes)}"
+            )
+            limits.append((spare_bytes // (each_bytes * room.ranks), name, reason))
+    return limits

@@ -1,0 +1,50 @@
+"""The speed of a whole run, in a few lines."""
+
+from collections.abc import Mapping, Sequence
+
+from lightning_gpu_tools.diagnosis import throughput
+from lightning_gpu_tools.diagnosis.phases import CHECKPOINTS, WAITING, WORKING, Phase, total_sec
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.figures import format_count, format_duration, rounded
+
+
+def count_rates(figures: Mapping[str, float]) -> list[str]:
+    units = [unit for unit in ("samples", "tokens") if f"{unit}_per_sec" in figures]
+    return [f"{rounded(figures[f'{unit}_per_sec'])} {unit}/s" for unit in units]
+
+
+def rates(ranks: Sequence[Tally], peaks_tflops: Sequence[float | None]) -> str:
+    figures, batch = throughput.rates(ranks, peaks_tflops), throughput.global_batch_size(ranks)
+    of_samples = "" if batch is None else f" of {rounded(batch)} samples"
+    parts = [*count_rates(figures), f"{rounded(figures['step_time_ms'])} ms for a step{of_samples}"]
+    if "tflops_per_device" in figures:
+        parts.append(f"{rounded(figures['tflops_per_device'])} TFLOP/s{' on each device' * (len(ranks) > 1)}")
+    if "mfu" in figures:
+        parts.append(f"{rounded(100 * figures['mfu'])}% MFU")
+    return ", ".join(parts) + "."
+
+
+def tokens(ranks: Sequence[Tally]) -> str | None:
+    """Of all steps, timed or not: the figure that an estimate needs."""
+    real, padded = sum(rank.tokens for rank in ranks), sum(rank.padded_tokens for rank in ranks)
+    if not real:
+        return None
+    padding = f", or {format_count(padded)} with the {1 - real / padded:.0%} that is padding" if padded > real else ""
+    return f"it trained on {format_count(real)} tokens{padding}."
+
+
+def time_split(seconds: list[float], timed: Tally, all_batches: int) -> str:
+    """One rank's whole fit. What the untimed steps took beyond the usual is warm-up."""
+    training_sec, whole_sec = total_sec(seconds, WORKING + WAITING), sum(seconds)
+    steady_sec = min(training_sec, timed.training_sec / timed.batches * all_batches)
+    shares = timed.shares() or {"training": 1.0}
+    parts = {name.replace("data_wait", "waiting for data"): share * steady_sec for name, share in shares.items()}
+    other_sec = parts.pop("other", 0.0) + total_sec(seconds, (Phase.EPOCH_START, Phase.EPOCH_END))
+    parts |= {"validation": seconds[Phase.VALIDATION], "checkpoints": total_sec(seconds, CHECKPOINTS)}
+    parts |= {"warm-up": training_sec - steady_sec + seconds[Phase.SETUP], "hooks and logging": other_sec}
+    shown = [
+        f"{part_sec / whole_sec:.0%} {name}"
+        for name, part_sec in parts.items()
+        if part_sec >= 0.005 * whole_sec or name == "waiting for data"
+    ]
+    return f"the fit took {format_duration(whole_sec)}: {', '.join(shown)}."

@@ -1,0 +1,1 @@
+"""The parts of ThroughputMeter and GPUUtilizationMonitor. Each follows one thing through a run."""

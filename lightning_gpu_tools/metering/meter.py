@@ -1,0 +1,157 @@
+"""ThroughputMeter's part in one run: it has each rank's steps logged, and joins them on rank 0."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gpu_tools.diagnosis import bottleneck, speed_summary, throughput
+from lightning_gpu_tools.diagnosis.phases import CHECKPOINTS, WAITING, WORKING, Phase, total_sec
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.metering import peak_choice
+from lightning_gpu_tools.metering.batch_counter import BatchCounter
+from lightning_gpu_tools.metering.evaluation_timer import EvaluationTimer
+from lightning_gpu_tools.metering.forecaster import Forecaster
+from lightning_gpu_tools.metering.speed_judge import STRETCH_SEC, SpeedJudge
+from lightning_gpu_tools.metering.step_log import WARM_UP_STEPS, FlopsPerBatch, StepLog
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.session import Member, Session
+
+# Where steps are slow, the forecast should not have to wait for a logging step.
+_EARLY_FORECAST_STEPS = {6, 8, 12, 16, 24, 32, 64, 128, 256, 512}
+
+
+class Meter(Member):
+    def __init__(
+        self,
+        name: str,
+        session: Session,
+        outcome: Outcome,
+        batch_size_fn: Callable[[Any], int] | None,
+        tokens_fn: Callable[[Any], int | Tensor] | None,
+        flops_per_batch: FlopsPerBatch | None,
+        peak_tflops: float | None,
+    ) -> None:
+        super().__init__(name, session, outcome)
+        self._counter = BatchCounter(session.accelerator, self.say_once, batch_size_fn, tokens_fn)
+        self._flops_per_batch, self._peak_tflops, self._seeks_peak = flops_per_batch, peak_tflops, True
+        self.evaluation = EvaluationTimer(self, batch_size_fn, tokens_fn)
+        self._is_warm = False
+        # On rank 0, for each rank: the latest that held a step, and the sum of all.
+        self._queued, self._recent, self._whole_fit = ([Tally()] * session.exchange.size for _ in range(3))
+        session.meter_counts_samples = True
+
+    def start_training(self) -> None:
+        self._judge = SpeedJudge(self)
+        self._log = StepLog(self, self._counter, self._flops_per_batch)
+        self._forecaster = Forecaster(self, self._log, self.evaluation.sanity_batch_sec)
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        if not self._is_warm and self._log.steps == WARM_UP_STEPS - 1:
+            self._is_warm = True
+            self._judge.end_warm_up(batch)
+        self._log.before_batch(batch, batch_idx)
+
+    def after_batch(self) -> None:
+        ended_step = self._log.after_batch()
+        if ended_step and self._log.steps in _EARLY_FORECAST_STEPS and self._forecaster.has_yet_to_speak:
+            self._log.clock.read_marks()
+            self._forecaster.forecast()
+
+    def end_evaluation(self) -> None:
+        if self.trainer.sanity_checking:
+            self.attempt(self.evaluation.read)
+            return
+        self.session.report_apart(self, self.evaluation.read, self.evaluation.conclude)
+        if self.trainer.state.fn == "fit":
+            self.attempt(self._end_validation)
+        elif self.evaluation.summary:
+            self.say_once(self.evaluation.summary)
+
+    def _end_validation(self) -> None:
+        self._log.skip_compilation_so_far()
+        self._forecaster.end_validation()
+        # The first may have compiled, or filled a cache, so it is judged alone only if it is the last.
+        if self._forecaster.validations > 1 and sum(self._log.clock.seconds) >= STRETCH_SEC:
+            self._judge_validation()
+
+    def _judge_validation(self) -> None:
+        pace, batches = self._forecaster.pace(), self._log.finished.batches
+        if pace is not None and pace.validation_sec and self.session.exchange.rank == 0:
+            validations, training_sec = self._forecaster.validations, pace.batch_sec * batches
+            if finding := bottleneck.validation_heavy(pace.validation_sec, validations, training_sec, batches):
+                self.outcome.report(finding)
+
+    def read(self, final: bool) -> Any:
+        if final:
+            self._log.clock.catch_up()
+        else:
+            self._log.clock.read_marks()
+        timed, compiled_steps = self._log.take_timed()
+        if timed.flops and self._seeks_peak:
+            self._seek_peak()
+        reading: dict[str, Any] = {"queued": self._log.take_queued(), "timed": timed, "compiled_steps": compiled_steps}
+        reading |= {"peak_tflops": self._peak_tflops, "stretch": self._judge.read(timed, final)}
+        return reading | {"finished": self._log.finished} if final else reading
+
+    def _seek_peak(self) -> None:
+        self._seeks_peak = False
+        if self._peak_tflops is not None:
+            self.say_once(f"MFU is a share of {self._peak_tflops:g} TFLOP/s, as peak_tflops says.")
+            return
+        accelerator = self.session.accelerator
+        precision = peak_choice.precision_of_run(self.trainer, accelerator, self._log.flops.precision)
+        self._peak_tflops = peak_choice.peak_tflops(accelerator, precision, len(self.session.node_peers), self.say_once)
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        self._take_in(readings)
+        peaks_tflops = [reading["peak_tflops"] for reading in readings]
+        if peaks_tflops[0] is not None and None in peaks_tflops and all(rank.flops for rank in self._whole_fit):
+            self.say_once(f"the peak of rank {peaks_tflops.index(None)}'s device is not known, so MFU is left out.")
+        figures: dict[str, float | None] = {**throughput.rates(self._recent, peaks_tflops)}
+        figures["global_batch_size"] = throughput.global_batch_size(self._queued)
+        if final:
+            figures["eta_sec"] = 0.0 if self._log.timed.steps else None
+            self._say_summary(readings, peaks_tflops)
+            self._judge_validation()
+        elif forecast := self._forecaster.forecast():
+            figures["eta_sec"] = forecast.seconds
+        if finding := self._judge.judge([reading["stretch"] for reading in readings], peaks_tflops, final):
+            self.outcome.report(finding)
+        metrics = {f"throughput/{name}": value for name, value in figures.items() if value is not None}
+        return metrics | {f"time/{name}": value for name, value in self._times().items()}
+
+    def _take_in(self, readings: list[Any]) -> None:
+        # A rank that compiles holds up all the others, and only it knows in which step.
+        held_up = any(reading["compiled_steps"] != readings[0]["compiled_steps"] for reading in readings)
+        for rank, reading in enumerate(readings):
+            queued, timed = self._job_share(reading["queued"]), self._job_share(reading["timed"])
+            if queued.steps:
+                self._queued[rank] = queued
+            if timed.steps and not held_up:  # else the last rates stand
+                self._recent[rank], self._whole_fit[rank] = timed, self._whole_fit[rank].plus(timed)
+
+    def _job_share(self, fields: list[Any]) -> Tally:
+        return Tally(*fields).shared_by(internals.ranks_sharing_a_batch(self.trainer))
+
+    def _times(self) -> dict[str, float]:
+        seconds = self._log.clock.seconds
+        totals = {"training_sec": total_sec(seconds, WORKING + WAITING)}
+        if self.trainer.enable_validation:
+            totals["validation_sec"] = seconds[Phase.VALIDATION]
+        if (checkpoints_sec := total_sec(seconds, CHECKPOINTS)) or self.trainer.checkpoint_callbacks:
+            totals["checkpoints_sec"] = checkpoints_sec
+        return throughput.step_parts_ms(self._recent, self._whole_fit) | totals
+
+    def _say_summary(self, readings: list[Any], peaks_tflops: list[float | None]) -> None:
+        if not all(rank.training_sec > 0 for rank in self._whole_fit):
+            return
+        lines = (
+            speed_summary.rates(self._whole_fit, peaks_tflops),
+            self.evaluation.summary,
+            speed_summary.tokens([self._job_share(reading["finished"]) for reading in readings]),
+            speed_summary.time_split(self._log.clock.seconds, self._log.timed, self._log.finished.batches),
+        )
+        for line in filter(None, lines):
+            self.say_once(line)

@@ -1,0 +1,137 @@
+"""GPUUtilizationMonitor's part in one run: it has each node and rank watched, and joins them on rank 0."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_gpu_tools.diagnosis import gpu_history, metric_keys
+from lightning_gpu_tools.diagnosis.gpu_history import GPUHistory
+from lightning_gpu_tools.diagnosis.metric_keys import MOST_GPUS_LOGGED_APART, GPUFigures
+from lightning_gpu_tools.diagnosis.neighbours import RankOnGPU
+from lightning_gpu_tools.diagnosis.readings import Capacity, GPUReading, HostReading
+from lightning_gpu_tools.figures import rounded
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.metering.allocator_watch import AllocatorWatch
+from lightning_gpu_tools.metering.batch_counter import BatchCounter
+from lightning_gpu_tools.metering.node_watch import NodeWatch
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.session import Member, Session
+
+_JOULES_IN_A_WATT_HOUR = 3600
+
+
+class Monitor(Member):
+    def __init__(self, name: str, session: Session, outcome: Outcome, interval_sec: float) -> None:
+        super().__init__(name, session, outcome)
+        self._interval_sec = interval_sec
+        self._node_watch: NodeWatch | None = None
+        self._counter: BatchCounter | None = None
+        self._has_seen_batch = False
+        self.glance: Callable[[], object] | None = None
+        # On rank 0. Keyed by node, and by node and UUID.
+        self._hosts: dict[int, HostReading] = {}
+        self._host_metrics: dict[str, float] = {}
+        self._histories: dict[tuple[int, str], GPUHistory] = {}
+        self._silent_nodes: set[int] = set()
+        self._samples: float | None = 0
+
+    def join(self) -> None:
+        if self.trainer.local_rank == 0:
+            self._node_watch = NodeWatch(self, self._interval_sec)
+
+    def start_training(self) -> None:
+        accelerator = self.session.accelerator
+        self._allocator = AllocatorWatch(accelerator)
+        if self._allocator.uuids:
+            self.glance = self.untraced(partial(self.attempt, self._allocator.glance))
+        if not any(peer.gpu_uuid for peer in self.session.peers):
+            reason = "this run uses no GPU" if accelerator.is_cpu else f"NVML can't read {accelerator.device}"
+            self.say_once(f"{reason}, so only the host's memory is logged.")
+        elif not self.session.meter_counts_samples and not internals.step_fetches_own_batches(self.trainer):
+            self._counter = BatchCounter(accelerator, lambda _: None)
+        if self._node_watch:
+            self._node_watch.start_training()
+        self._reported_at_sec = time.monotonic()
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        if not self._has_seen_batch and self._node_watch:
+            self._node_watch.check_loader(batch)
+        if self._counter is not None:
+            if batch_idx == 0 or not self._has_seen_batch:
+                self._counter.begin_epoch(self.trainer.train_dataloader, 0)
+            self.session.add_samples(self._counter.count_samples(batch))
+        self._has_seen_batch = True
+
+    def read(self, final: bool) -> Any:
+        reading = {"torch": self._allocator.take(), "samples": self.session.samples}
+        if self._node_watch is None:
+            return reading
+        self._node_watch.add_gpus(set(self._allocator.uuids.values()))
+        return reading | {"node": self._node_watch.read(final)}
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        ranks_on: defaultdict[tuple[int, str], list[RankOnGPU]] = defaultdict(list)
+        for peer, reading in zip(self.session.peers, readings, strict=True):
+            for uuid, sizes in reading["torch"].items():
+                ranks_on[peer.node, uuid].append(RankOnGPU(peer.pid, *sizes))
+        for peer, reading in zip(self.session.peers, readings, strict=True):
+            if reading.get("node"):
+                self._take_in(peer.node, reading["node"], ranks_on, final)
+        gpus = [
+            GPUFigures(each.node, each.latest, each.figures | gpu_history.torch_figures(ranks_on[key]))
+            for key, each in self._histories.items()
+            if each.node not in self._silent_nodes
+        ]
+        energy = self._energy(readings)
+        if final:
+            self._say_summary(readings[0]["node"]["summary"], energy)
+        return self._host_metrics | metric_keys.of_gpus(gpus, summarised=self._is_summarised) | energy
+
+    @property
+    def _is_summarised(self) -> bool:
+        return len(self._histories) > MOST_GPUS_LOGGED_APART
+
+    def _take_in(
+        self, node: int, reading: dict[str, Any], ranks_on: dict[tuple[int, str], list[RankOnGPU]], final: bool
+    ) -> None:
+        findings = [Finding(**fields) for fields in reading["findings"]]
+        (self._silent_nodes.discard if reading["samples"] else self._silent_nodes.add)(node)
+        for gpu in map(GPUReading.from_json, reading["gpus"]):
+            history = self._histories.setdefault((node, gpu.uuid), GPUHistory(node, gpu))
+            findings += history.add(gpu, reading["samples"], ranks_on[node, gpu.uuid], final=final)
+            if history.hides_processes:
+                self.say_once("the driver doesn't tell each process's memory, so others_memory_mib is left out.")
+        job_bytes, ram, shared = reading["host"]
+        self._hosts[node] = HostReading(job_bytes, Capacity(*ram), shared and Capacity(*shared))
+        self._host_metrics = metric_keys.of_hosts(self._hosts, summarised=self._is_summarised)
+        for finding in findings:
+            self.outcome.report(finding)
+
+    def _energy(self, readings: list[Any]) -> dict[str, float]:
+        then_sec, self._reported_at_sec = self._reported_at_sec, time.monotonic()
+        counts, samples_before = [reading["samples"] for reading in readings], self._samples
+        self._samples = None if None in counts else sum(counts) / internals.ranks_sharing_a_batch(self.trainer)
+        boards = {
+            (each.node, each.latest.index): each for each in self._histories.values()
+        }.values()  # slices share one
+        if not boards or self._silent_nodes or any(each.energy_j is None for each in boards):
+            return {}
+        metrics = {"energy/total_wh": sum(each.energy_j or 0 for each in boards) / _JOULES_IN_A_WATT_HOUR}
+        watts = [each.latest.power_w for each in boards]
+        # By the power, since samples of the GPU and reports don't fall together.
+        if self._samples and None not in watts and (samples := self._samples - (samples_before or 0)):
+            metrics["energy/per_sample_j"] = sum(filter(None, watts)) * (self._reported_at_sec - then_sec) / samples
+        return metrics
+
+    def _say_summary(self, first_node_lines: list[str], energy: dict[str, float]) -> None:
+        for line in first_node_lines:  # alone, to stay short on a cluster
+            self.say_once(line)
+        if total_wh := energy.get("energy/total_wh"):
+            total = f"{rounded(total_wh / 1000)} kWh" if total_wh >= 1000 else f"{rounded(total_wh)} Wh"
+            each = (
+                f", or {rounded(total_wh * _JOULES_IN_A_WATT_HOUR / self._samples)} J a sample" if self._samples else ""
+            )
+            self.say_once(f"the {'GPUs' if len(self._histories) > 1 else 'GPU'} used {total}{each}.")

@@ -1,0 +1,97 @@
+"""Gathers what each rank knows of its speed, a stretch of training at a time, and has it judged on rank 0."""
+
+import os
+import time
+from typing import Any
+
+from lightning_gpu_tools.diagnosis import bottleneck, host_pressure, throughput
+from lightning_gpu_tools.diagnosis.bottleneck import Busy
+from lightning_gpu_tools.diagnosis.loader_advice import Room
+from lightning_gpu_tools.diagnosis.readings import LoaderSettings
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.hardware import host_memory
+from lightning_gpu_tools.hardware.processor import CoreWatch
+from lightning_gpu_tools.hardware.sample_window import Subscription
+from lightning_gpu_tools.trainer import internals, loaders
+from lightning_gpu_tools.trainer.session import Member
+
+STRETCH_SEC = 30.0
+# NVML averages over up to a second, so a shorter window shows what came before it.
+_SAMPLE_INTERVAL_SEC = 1.0
+
+
+class SpeedJudge:
+    """Each rank closes stretches by its own clock. A verdict is due when every rank has handed one in."""
+
+    def __init__(self, member: Member) -> None:
+        self._trainer, self._session = member.trainer, member.session
+        self._cores = CoreWatch(peer.pid for peer in self._session.node_peers)
+        self._loader: LoaderSettings | None = None
+        self._tally, self._has_shown_room = Tally(), False
+        self._stretches: dict[int, dict[str, Any]] = {}
+        self._has_judged = False
+        self._gpus = [peer.gpu_uuid for peer in self._session.node_peers if peer.gpu_uuid]
+        self._subscription: Subscription | None = None
+        if self._gpus and self._trainer.local_rank == 0:
+            self._subscription = self._session.sampler.subscribe(_SAMPLE_INTERVAL_SEC, uuids=set(self._gpus))
+            member.cleanup.callback(self._session.sampler.unsubscribe, self._subscription)
+        self._began_sec = time.monotonic()
+
+    def end_warm_up(self, batch: Any) -> None:
+        self._loader = loaders.settings(internals.training_loaders(self._trainer), batch)
+        self._cores.idle_cores()
+        self._take_busy_gpus()
+
+    def read(self, newly_timed: Tally, final: bool) -> dict[str, Any] | None:
+        self._tally = self._tally.plus(newly_timed)
+        if not self._tally.steps or (self._tally.training_sec < STRETCH_SEC and not final):
+            return None
+        tally, self._tally, idle_cores = self._tally, Tally(), self._cores.idle_cores()
+        stretch: dict[str, Any] = {"tally": tally, "gpus": self._take_busy_gpus(sample_now=final)}
+        if bottleneck.is_starved(tally):
+            stretch |= {"loader": self._loader, "room": self._room(idle_cores)}
+        return stretch
+
+    def judge(self, stretches: list[Any], peaks_tflops: list[float | None], final: bool) -> Finding | None:
+        self._stretches.update({rank: stretch for rank, stretch in enumerate(stretches) if stretch})
+        # The tail of a run that has had its verdict may be too short to show anything.
+        if len(self._stretches) < len(stretches) or (final and self._has_judged):
+            return None
+        whole = [self._stretches.pop(rank) for rank in range(len(stretches))]
+        sharers, on_cpu = internals.ranks_sharing_a_batch(self._trainer), self._session.accelerator.is_cpu
+        tallies, self._has_judged = [Tally(*each["tally"]).shared_by(sharers) for each in whole], True
+        if starved := [rank for rank, each in enumerate(whole) if "room" in each]:
+            rank = max(starved, key=lambda rank: tallies[rank].wait_fraction)
+            loader, room = whole[rank]["loader"] and LoaderSettings(*whole[rank]["loader"]), Room(*whole[rank]["room"])
+            return bottleneck.input_bound(tallies[rank], loader, room, rank=rank, ranks=len(whole), on_cpu=on_cpu)
+        gpus = [gpu for each in whole for gpu in each["gpus"]]
+        busy = [] if None in gpus else [Busy(*fields) for fields in gpus]
+        mfu = throughput.rates(tallies, peaks_tflops).get("mfu")
+        return bottleneck.device_or_host_bound(tallies, busy, mfu, on_cpu=on_cpu)
+
+    def _take_busy_gpus(self, *, sample_now: bool = False) -> list[Busy | None]:
+        if self._subscription is None:
+            return []
+        began_sec, self._began_sec = self._began_sec, time.monotonic()
+        window_sec = self._began_sec - began_sec
+        if sample_now and window_sec >= _SAMPLE_INTERVAL_SEC:
+            self._session.sampler.sample_now()
+        sampled = self._subscription.take().gpus
+        busy: list[Busy | None] = []
+        for uuid in self._gpus:
+            gpu = sampled.get(uuid)
+            if gpu is None or gpu.utilization_pct is None or window_sec < _SAMPLE_INTERVAL_SEC:
+                busy.append(None)
+            else:
+                busy.append(Busy(gpu.utilization_pct / 100, window_sec, len(gpu.tenants or ()) <= 1))
+        return busy
+
+    def _room(self, idle_cores: float) -> Room:
+        pids = {peer.pid for peer in self._session.node_peers}
+        # Measuring a worker takes milliseconds, and only the first finding is kept.
+        worker_bytes = None if self._has_shown_room else host_memory.largest_child_bytes(os.getpid(), besides=pids)
+        self._has_shown_room = True
+        ram, shared = host_memory.ram_capacity(), host_memory.shared_memory_capacity()
+        spare_bytes = host_pressure.spare_ram_bytes(ram), shared and host_pressure.spare_shared_bytes(shared)
+        return Room(len(pids), self._cores.usable_cores, idle_cores, *spare_bytes, worker_bytes)

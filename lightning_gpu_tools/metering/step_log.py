@@ -1,0 +1,192 @@
+"""Follows one rank's training steps, and sums up those that the device has finished."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lightning_gpu_tools.diagnosis.flop_model import FlopModel
+from lightning_gpu_tools.diagnosis.phases import WAITING, WORKING, Phase, total_sec
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.metering.batch_counter import BatchCounter, Counts
+from lightning_gpu_tools.metering.flop_watch import FlopWatch
+from lightning_gpu_tools.metering.step_parts import StepParts
+from lightning_gpu_tools.probing.flop_count import compiled_graphs
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.session import Member
+from lightning_gpu_tools.trainer.step_clock import TimedStep
+
+FlopsPerBatch = float | Callable[[Any], float]
+
+# The first steps compile, tune kernels, allocate optimizer state and rebuild DDP's buckets.
+WARM_UP_STEPS = 3
+_MOST_BATCHES_IN_A_STEP = 10_000
+# Splitting a step takes six more marks. Where steps are short, one in a few stands for all.
+_SHORT_STEP_SEC, _SPLIT_ONE_IN = 0.02, 7
+
+
+class _Step(NamedTuple):
+    number: int
+    batches: list[tuple[Counts, FlopModel | float]]
+    steady: bool  # neither warm-up, nor compilation, nor a count of FLOPs slowed it
+    compiled: bool
+    backlogged: bool
+
+
+class StepLog:
+    """A step is one optimizer step, with all its accumulated batches.
+
+    Attributes:
+        steps: Those that the host has queued.
+        finished: All that the device has finished.
+        timed: Those of them that count for the rates.
+    """
+
+    def __init__(self, member: Member, counter: BatchCounter, flops_per_batch: FlopsPerBatch | None) -> None:
+        self._trainer, self._session, self._counter = member.trainer, member.session, counter
+        self._flops_per_batch = flops_per_batch
+        self._manual = not self._trainer.lightning_module.automatic_optimization
+        self._sees_batches = not internals.step_fetches_own_batches(self._trainer)
+        self._sees_data_wait = self._sees_batches and self._session.accelerator.times_own_work
+        if not self._sees_batches:
+            member.say_once(
+                "training_step fetches its own batches, so samples, tokens and the parts of a step are left out."
+            )
+        elif not self._sees_data_wait:
+            member.say_once(
+                f"{self._session.accelerator.device} has no timing events, so steps are timed on the host, and data "
+                "wait and the parts of a step are left out."
+            )
+        self.clock = self._session.clock(member)
+        self.clock.subscribe(self._add_finished_steps)
+        self.flops = FlopWatch(self._trainer.lightning_module, WARM_UP_STEPS, member.say_once)
+        self._parts = StepParts(member, self.clock)
+        self.steps, self.finished, self.timed = 0, Tally(), Tally()
+        # The batch and the step in progress.
+        self._counts: Counts | None = None
+        self._given_flops: float | None = None
+        self._batches: list[tuple[Counts, FlopModel | float]] = []
+        self._counted, self._epoch_begins = False, True
+        self._splits = self._splits_all = True
+        self._round_began_sec = time.perf_counter()
+        self._global_step, self._graphs = self._trainer.global_step, compiled_graphs()
+        # Since they were last taken.
+        self._taken: tuple[int, int | None] = (0, 0)
+        self._newly_timed, self._compiled_steps = Tally(), list[int]()
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        # Counted now, since the step may take the batch apart. It is added up later, since the step may not run.
+        first_of_epoch, self._epoch_begins = batch_idx == 0 or self._epoch_begins, False
+        if first_of_epoch:  # the loaders may have been reloaded
+            full_batches = self._trainer.num_training_batches if batch_idx == 0 else 0
+            self._counter.begin_epoch(self._trainer.train_dataloader, full_batches)
+            self._module_has_flops = hasattr(self._trainer.lightning_module, "flops_per_batch")
+        counts = self._counts = self._counter.count(batch) if self._sees_batches else Counts(samples=None)
+        given = self._flops_per_batch
+        if given is None and self._module_has_flops:
+            given = self._trainer.lightning_module.flops_per_batch  # type: ignore[assignment]
+        if given is None:
+            self._given_flops = None
+            self._counted |= self.flops.begin_batch(counts.shapes, self.steps, first_of_epoch)
+        else:
+            self._given_flops = float(given(batch) if callable(given) else given)
+        self._parts.count = self.flops.count
+        self._parts.active = self._splits or self._counted
+
+    def after_batch(self) -> bool:
+        """Whether it ended a step."""
+        parts, session = self._parts, self._session
+        optimizer_steps = parts.bare_steps or session.global_step - self._global_step
+        parts.active, parts.count, parts.bare_steps, self._global_step = False, None, 0, session.global_step
+        counts, self._counts = self._counts, None
+        if counts is None:  # the batch was None, and got no before_batch
+            self._batches.append((Counts(), 0.0))
+        elif self._given_flops is not None:
+            self._batches.append((counts, self._given_flops))
+        else:
+            self._batches.append((counts, self.flops.end_batch(counts.shapes, optimizer_steps * self._manual)))
+        if optimizer_steps:
+            self._end_step()
+        elif len(self._batches) > _MOST_BATCHES_IN_A_STEP:  # or the clock's marks would pile up for ever
+            raise RuntimeError(f"no optimizer has stepped in {_MOST_BATCHES_IN_A_STEP:,} batches")
+        return bool(optimizer_steps)
+
+    def skip_compilation_so_far(self) -> None:
+        """What a validation compiled has slowed no training step."""
+        self._graphs = compiled_graphs()
+
+    def take_queued(self) -> Tally:
+        """The steps and samples that the host has queued since the last call."""
+        (steps, samples), self._taken = self._taken, (self.steps, self._session.samples)
+        now = self._session.samples
+        return Tally(self.steps - steps, samples=None if now is None or samples is None else now - samples)
+
+    def take_timed(self) -> tuple[Tally, list[int]]:
+        """What was added to `timed` since the last call, and the numbers of the steps left out for compiling."""
+        taken = self._newly_timed, self._compiled_steps
+        self._newly_timed, self._compiled_steps = Tally(), []
+        return taken
+
+    def _end_step(self) -> None:
+        batches, graphs = self._batches, compiled_graphs()
+        warm, compiled = self.steps >= WARM_UP_STEPS, graphs != self._graphs
+        steady = warm and not compiled and not self._counted
+        self.clock.end_step(_Step(self.steps, batches, steady, warm and compiled, self._parts.backlogged))
+        self.steps += 1
+        for counts, _ in batches:
+            self._session.add_samples(counts.samples)
+        self._batches, self._graphs, self._counted, self._parts.backlogged = [], graphs, False, False
+        self._splits = self._splits_all
+        if self.steps % _SPLIT_ONE_IN == 0:
+            began_sec, self._round_began_sec = self._round_began_sec, time.perf_counter()
+            self._splits, self._splits_all = True, self._round_began_sec - began_sec > _SPLIT_ONE_IN * _SHORT_STEP_SEC
+
+    def _add_finished_steps(self, steps: list[TimedStep]) -> None:
+        self._compiled_steps += [step.number for step, _ in steps if step.compiled]
+        timed = self._tally([each for each in steps if each[0].steady])
+        self.finished = self.finished.plus(timed).plus(self._tally([each for each in steps if not each[0].steady]))
+        self.timed, self._newly_timed = self.timed.plus(timed), self._newly_timed.plus(timed)
+
+    def _tally(self, steps: list[TimedStep]) -> Tally:
+        if not steps:
+            return Tally()
+        counts = [counts for step, _ in steps for counts, _ in step.batches]
+        samples = [each.samples for each in counts]
+        seconds = _summed([each for _, each in steps])
+        flops = [_flops(step) for step, _ in steps]
+        flops_seconds = seconds
+        if None in flops:
+            flops_seconds = _summed([each for (_, each), known in zip(steps, flops, strict=True) if known is not None])
+        split = [(step, each) for step, each in steps if each[Phase.FORWARD] and self._sees_data_wait]
+        split_seconds = _summed([each for _, each in split])
+        return Tally(
+            steps=len(steps),
+            batches=len(counts),
+            samples=None if None in samples else sum(filter(None, samples)),
+            tokens=sum(each.tokens() for each in counts if each.token_counts),  # these have arrived with their step
+            padded_tokens=sum(each.padded_tokens for each in counts),
+            training_sec=total_sec(seconds, WORKING + WAITING),
+            data_wait_sec=total_sec(seconds, WAITING) if self._sees_data_wait else None,
+            first_batch_wait_sec=seconds[Phase.FIRST_BATCH],
+            flops=sum(filter(None, flops)),
+            flops_sec=total_sec(flops_seconds, WORKING + WAITING),
+            split_steps=len(split),
+            backlogged_steps=sum(step.backlogged for step, _ in split),
+            forward_sec=split_seconds[Phase.FORWARD],
+            backward_sec=split_seconds[Phase.BACKWARD],
+            optimizer_sec=split_seconds[Phase.OPTIMIZER],
+            other_sec=split_seconds[Phase.WORK],
+        )
+
+
+def _summed(steps_seconds: list[list[float]]) -> list[float]:
+    return list(map(sum, zip([0.0] * len(Phase), *steps_seconds, strict=True)))
+
+
+def _flops(step: _Step) -> float | None:
+    total = 0.0
+    for counts, source in step.batches:
+        flops = source if isinstance(source, float) else source.predict(counts.shapes)
+        if flops is None:
+            return None
+        total += flops
+    return total

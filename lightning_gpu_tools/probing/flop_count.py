@@ -1,0 +1,133 @@
+"""Counts the FLOPs of a real step as it runs, without changing its arithmetic.
+
+torch's ``FlopCounterMode`` won't do: it decomposes operators, which changes gradients in their last bit.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode
+
+from lightning_gpu_tools.hardware import tf32
+from lightning_gpu_tools.probing.flop_formulas import flops_of
+
+_C: Any = torch._C
+
+PRECISION_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+# torch's own operators for plain arithmetic, copies and collectives.
+_KNOWN_NAMESPACES = {"aten", "prim", "prims", "profiler", "inductor", "fsdp", "symm_mem", "_dtensor", "streams"}
+# What a kernel that torch doesn't see has to do for its result.
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros", "lift_fresh"}
+# Under any dispatch mode, torch differentiates these by other formulas, which are slower or round differently.
+_MODE_SHY = {"prod.default", "prod.dim_int", "cumprod.default", "masked_fill.Tensor", "masked_fill_.Tensor"}
+_MODE_SHY |= {"cumprod_.default", "_linalg_det.default"}
+
+
+def compiled_graphs() -> int:
+    """How many graphs ``torch.compile`` has made in this process."""
+    stats = torch._dynamo.utils.counters.get("stats")
+    return stats["unique_graphs"] if stats else 0
+
+
+def can_count() -> bool:
+    """In older releases, compiled code that meets a dispatch mode falls back to eager for good."""
+    return torch.__version__ >= "2.13" or not compiled_graphs()
+
+
+class FlopCount(TorchDispatchMode):
+    """What ran while this was entered, which may be several times.
+
+    Attributes:
+        paused: What runs now is not the model's, such as an optimizer's products.
+        by_precision: Model FLOPs. Those of activation recomputation are not among them.
+        recomputed_flops: Those of activation recomputation.
+        compiled: Some of the work ran as a compiled graph.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let compiled code run as it is. It calls torch for its matrix products, so they are still seen."""
+        return True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.paused = self.compiled = False
+        self.by_precision: Counter[str] = Counter()
+        self.recomputed_flops = 0
+        self._unknown_operators: set[str] = set()
+        self._allocating_functions: set[str] = set()
+        self._computing_functions: set[str] = set()
+        self._shy_result: Tensor | None = None
+
+    @property
+    def flops(self) -> float:
+        return float(sum(self.by_precision.values()))
+
+    @property
+    def opaque_kernels(self) -> list[str]:
+        """Operators without a formula, and autograd functions that made a result without any product of torch's."""
+        return sorted(self._unknown_operators | (self._allocating_functions - self._computing_functions))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kinds = {each.__name__ for each in types}
+        if "DTensor" in kinds:  # it comes back as the operators on this rank's shards
+            return NotImplemented
+        self._hide_from_shy_backward()
+        result = func(*args, **kwargs or {})
+        if not self.paused and "FakeTensor" not in kinds:
+            try:
+                self._note(func, args, kwargs or {}, result)
+            except Exception:  # no formula is worth the user's step
+                self._unknown_operators.add(str(func))
+        return result
+
+    def __exit__(self, *exception: Any) -> None:
+        self._hide_from_shy_backward()
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+
+    def _note(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        node = _C._current_autograd_node()
+        function = type(node).__name__ if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+        self.compiled |= function == "CompiledFunctionBackward"
+        flops = flops_of(func, args, kwargs, result)
+        if flops is None:
+            if func.namespace not in _KNOWN_NAMESPACES and "c10d" not in func.namespace:
+                self._unknown_operators.add(str(func.overloadpacket))
+            elif func.__name__ in _MODE_SHY:
+                self._shy_result = result if isinstance(result, Tensor) else result[0]
+            elif function and func.overloadpacket.__name__ in _ALLOCATIONS and _is_third_party(node):
+                self._allocating_functions.add(function.removesuffix("Backward"))
+            return
+        if function:
+            self._computing_functions.add(function.removesuffix("Backward"))
+        # Backward records a graph only to recompute a forward pass, or for a second derivative, which keeps the first.
+        if node is not None and torch.is_grad_enabled() and not _C._autograd._get_current_graph_task_keep_graph():
+            self.recomputed_flops += round(flops)
+        else:
+            self.by_precision[_precision(func, args)] += round(flops)
+
+    def _hide_from_shy_backward(self) -> None:
+        # A result gets its grad_fn only after the dispatch that made it.
+        result, self._shy_result = self._shy_result, None
+        if result is not None and result.grad_fn is not None:
+            result.grad_fn.register_prehook(self._step_aside)
+
+    def _step_aside(self, _: Any) -> None:
+        if _get_current_dispatch_mode() is self:
+            _pop_mode()  # for this node alone: autograd restores the thread's state after each
+
+
+def _is_third_party(node: Any) -> bool:
+    return not node._forward_cls.__module__.startswith("torch.")
+
+
+def _precision(func: Any, args: Sequence[Any]) -> str:
+    tensor = next(each for each in args if isinstance(each, Tensor))
+    if tensor.dtype == torch.float32 and not tensor.is_cpu:
+        return "tf32" if tf32.is_allowed(convolution=any(word in func.__name__ for word in ("conv", "rnn"))) else "fp32"
+    return PRECISION_NAMES.get(tensor.dtype, "bf16")  # 8-bit work is by custom compared with the 16-bit peak

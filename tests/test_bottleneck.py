@@ -1,0 +1,180 @@
+"""What ThroughputMeter says limits a run. Each rule has a run that fires it, and one that doesn't."""
+
+import json
+import time
+
+import pytest
+
+from lightning_gpu_tools import ThroughputMeter
+from lightning_gpu_tools.diagnosis import bottleneck, loader_advice
+from lightning_gpu_tools.diagnosis.bottleneck import Busy
+from lightning_gpu_tools.diagnosis.loader_advice import Room
+from lightning_gpu_tools.diagnosis.readings import LoaderSettings
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.hardware.processor import quota_cores
+from lightning_gpu_tools.metering import speed_judge
+from lightning_gpu_tools.sizes import GiB, MiB
+from tests.devices import CPU
+from tests.support import AtBatch, Regressor, Working, codes, fit, slow_loader
+from tests.test_host_memory import machine_with
+from tests.test_time_split import Evaluated
+
+
+def findings_of(device, model, loader=None, **options):
+    meter = ThroughputMeter()
+    fit(device, model, [meter], loader, **options)
+    json.dumps([each.evidence for each in meter.findings])
+    return {each.code: each for each in meter.findings}
+
+
+def test_a_starved_device_is_input_bound_with_the_gain_to_expect(device):
+    with pytest.warns(UserWarning, match="input-bound"):
+        found = findings_of(device, Working(device, 0.02), slow_loader(64, 0.06))
+    assert list(found) == ["input-bound"]
+    evidence = found["input-bound"].evidence
+    assert 2.3 < evidence["speedup"] < 4.2  # 3 where the loader overlaps the work, and 4 where it can't
+    assert f"up to {evidence['speedup']:.1f} times" in found["input-bound"].message
+    assert evidence["num_workers"] == 0
+    assert (evidence["advised_num_workers"] or 0) < evidence["usable_cores"]
+
+
+def _one_rank_starves(device):
+    class Starved(Working):
+        def train_dataloader(self):
+            return slow_loader(96, 0.08 * self.global_rank)
+
+    return findings_of(device, Starved(device, 0.005), ranks=2)
+
+
+def test_the_rank_that_starves_is_named(on_ranks):
+    found, _ = on_ranks(_one_rank_starves)
+    assert {code: each.evidence["rank"] for code, each in found.items()} == {"input-bound": 1}
+
+
+def test_workers_that_start_anew_in_each_epoch_are_the_cause_if_they_are():
+    loader = slow_loader(32, 0, num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))
+    with pytest.warns(UserWarning, match="input-bound.*persistent_workers=True"):
+        findings_of(CPU(), Working(CPU(), 0.005), loader, max_epochs=3)
+
+
+def test_a_busy_device_is_compute_bound_and_a_larger_batch_buys_nothing(device):
+    (finding,) = findings_of(device, Working(device, 0.04)).values()
+    assert (finding.code, finding.severity) == ("compute-bound", "info")
+    assert "That is normal" in finding.advice
+    assert finding.evidence["forward_fraction"] + finding.evidence["backward_fraction"] > 0.85
+
+
+def test_a_hidden_loader_is_not_to_blame(gpu):
+    assert list(findings_of(gpu, Working(gpu, 0.06), slow_loader(64, 0.03))) == ["compute-bound"]
+
+
+def test_a_busy_gpu_is_compute_bound_even_if_the_step_waits_for_it(gpu):
+    class Waiting(Working):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            loss.item()
+            return loss
+
+    assert list(findings_of(gpu, Waiting(gpu, 0.1, samples=100))) == ["compute-bound"]
+
+
+def test_a_gpu_that_the_host_cannot_keep_busy_is_launch_bound(gpu):
+    class ManyKernels(Working):
+        def training_step(self, batch, batch_idx):
+            time.sleep(0.02)
+            return super().training_step(batch, batch_idx)
+
+    with pytest.warns(UserWarning, match="launch-bound.*larger batch is nearly free"):
+        found = findings_of(gpu, ManyKernels(gpu, 0.004, samples=280))
+    assert list(found) == ["launch-bound"]
+    assert 0.05 < found["launch-bound"].evidence["busy_fraction"] < 0.35
+
+
+def test_a_run_too_short_to_tell_gets_no_verdict(device):
+    assert findings_of(device, Regressor()) == {}
+
+
+def test_a_long_run_gets_its_verdict_on_the_way_and_only_once(monkeypatch):
+    monkeypatch.setattr(speed_judge, "STRETCH_SEC", 0.4)
+    meter, halfway = ThroughputMeter(), []
+    with pytest.warns(UserWarning, match="input-bound") as caught:
+        fit(CPU(), Regressor(), [meter, AtBatch(20, lambda _: halfway.extend(codes(meter)))], slow_loader(160, 0.04))
+    assert halfway == codes(meter) == ["input-bound"]
+    assert sum("input-bound" in str(each.message) for each in caught) == 1
+
+
+def test_a_run_that_is_half_validation(device):
+    with pytest.warns(UserWarning, match="validation-heavy.*after every 16 training batches"):
+        found = findings_of(device, Evaluated(device, 0.02), max_epochs=2, num_sanity_val_steps=0)
+    evidence = found["validation-heavy"].evidence
+    assert evidence["validation_fraction"] == pytest.approx(0.47, abs=0.08)
+    assert evidence["speedup"] == pytest.approx(0.9 / (1 - evidence["validation_fraction"]), rel=0.03)
+
+
+def test_a_light_validation_is_no_finding(device):
+    assert "validation-heavy" not in findings_of(device, Evaluated(device, 0.08), num_sanity_val_steps=0)
+
+
+STEPS = Tally(100, 100, 400, training_sec=10, split_steps=100, forward_sec=3, backward_sec=6, optimizer_sec=1)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "code"),
+    [
+        ([Busy(0.95, 10, True)], "compute-bound"),
+        ([Busy(0.3, 10, True)], "launch-bound"),
+        ([Busy(0.7, 10, True)], None),
+        ([], None),
+        ([Busy(0.95, 10, False)], None),  # it may be the neighbour's work
+        ([Busy(0.3, 30, True)], None),  # it may have been idle during checkpoints alone
+        ([Busy(0.85, 30, True)], None),  # or busy during validation alone
+        ([Busy(1.0, 10, True), Busy(0.2, 10, True)], None),  # a rank that waits in NCCL reads 100%
+    ],
+)
+def test_utilization_counts_only_for_what_it_proves(gpus, code):
+    finding = bottleneck.device_or_host_bound([STEPS], gpus, None, on_cpu=False)
+    assert (finding and finding.code) == code
+
+
+STARVED = Tally(100, 100, training_sec=10, data_wait_sec=7.5)
+LOADER = LoaderSettings(workers=2, prefetch_factor=2, persistent_workers=False, pin_memory=True, batch_bytes=100 * MiB)
+ROOMY = Room(1, usable_cores=32, idle_cores=28, spare_ram_bytes=64 * GiB, spare_shared_bytes=8 * GiB, worker_bytes=GiB)
+
+
+@pytest.mark.parametrize(
+    ("room", "workers", "limited_by", "words"),
+    [
+        ({}, 8, None, "from 2 to 8; the free cores and RAM allow"),
+        (
+            {"usable_cores": 5},
+            4,
+            "cores",
+            "up to 2.0 times the speed. It may take 8 to keep up, but the job has 5 cores",
+        ),
+        ({"ranks": 8, "idle_cores": 8}, 3, "cores", "32 cores for 8 ranks"),
+        ({"idle_cores": 1.2}, 3, "cores", "only 1.2 of 32 cores stood idle"),
+        ({"usable_cores": 3, "idle_cores": 0}, None, "cores", "no room for more loader workers"),
+        ({"usable_cores": 3, "idle_cores": 2.5}, None, "cores", "wait for storage"),
+        ({"spare_ram_bytes": 3 * GiB}, 4, "ram", "RAM has 3.00 GiB to spare, and each takes about 1.20 GiB"),
+        ({"spare_ram_bytes": 0}, None, "ram", "Make a sample cheaper"),
+        ({"spare_shared_bytes": 250 * MiB}, 3, "shared-memory", "/dev/shm has 250 MiB"),
+    ],
+    ids=str,
+)
+def test_the_advice_fits_the_cores_and_memory_that_are_free(room, workers, limited_by, words):
+    advice = loader_advice.advise(STARVED, LOADER, ROOMY._replace(**room), on_cpu=False)
+    assert (advice.workers, advice.limited_by) == (workers, limited_by)
+    assert words in advice.text
+    assert ("num_workers" in advice.text) == bool(workers)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/job", {"cpu.max": "max 100000", "job/cpu.max": "250000 100000"}, 2.5),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}, 4),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, None),
+    ],
+)
+def test_a_containers_quota_of_cores(tmp_path, membership, files, cores):
+    assert quota_cores(machine_with(tmp_path, membership, files)) == cores

@@ -1,0 +1,178 @@
+"""MFU: the right peak for the card and the precision, and none where it isn't known."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_gpu_tools import ThroughputMeter
+from lightning_gpu_tools.diagnosis import throughput
+from lightning_gpu_tools.diagnosis.throughput import Tally
+from lightning_gpu_tools.hardware import peak_store, processor, tf32
+from lightning_gpu_tools.hardware.peak_table import CARDS
+from lightning_gpu_tools.hardware.peaks import peak_of
+from tests.devices import CPU, SimulatedGPU
+from tests.ranks import run_ranks
+from tests.support import Regressor, figure, fit, lines_with
+from tests.test_flops import Net, batches_of, mlp
+
+
+def test_nanogpts_published_mfu():
+    step = Tally(steps=1, training_sec=0.755, flops=874_944_921_600 * 100, flops_sec=0.755)
+    peak = peak_of("NVIDIA A100-SXM4-40GB", "bf16")
+    assert throughput.rates([step], [peak.tflops])["mfu"] == pytest.approx(0.3714, abs=0.00005)
+
+
+def test_palms_published_mfu():
+    second = Tally(steps=1, training_sec=1, flops=6 * 540e9 * 238_300 / 6144, flops_sec=1)
+    assert throughput.rates([second] * 6144, [275] * 6144)["mfu"] == pytest.approx(0.457, abs=0.0005)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "tflops"),
+    [
+        ("NVIDIA GeForce RTX 4090", "bf16", 165.2),
+        ("GeForce RTX 3090", "fp16", 71.2),  # as older drivers write it
+        ("NVIDIA GeForce RTX 2080 Ti", "fp16", 53.8),
+        ("NVIDIA GeForce RTX 4060 Ti", "fp32", 22.1),
+        ("NVIDIA L40S", "bf16", 362),
+        ("NVIDIA A10G", "bf16", 70),
+        ("NVIDIA H100 NVL", "bf16", 835),
+        ("NVIDIA H100 80GB HBM3", "tf32", 494.7),
+        ("NVIDIA H200", "bf16", 989),
+        ("Tesla V100-SXM2-32GB", "tf32", 15.7),  # it has none, so torch's switch does nothing
+    ],
+)
+def test_rated_peaks(name, precision, tflops):
+    assert peak_of(name, precision).tflops == tflops
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *((f"NVIDIA {name}", "fp16") for name in ("L40", "RTX A1000", "RTX A4000", "T400", "GeForce RTX 3090 Ti")),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "fp16"),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "bf16"),
+        ("Tesla T4", "bf16"),
+        ("NVIDIA H200", "fp64"),
+    ],
+)
+def test_a_near_miss_is_no_match(name, precision):
+    assert peak_of(name, precision) is None
+
+
+def test_each_card_has_a_source_and_its_own_names():
+    assert all(card.source for card in CARDS)
+    assert all(peak_of(name, "fp16").tflops == card.fp16 for card in CARDS for name in card.driver_names)
+
+
+def peak_used(logger):
+    return figure(logger, "tflops_per_device")[-1] / figure(logger, "mfu")[-1]
+
+
+def cnn():
+    return nn.Sequential(nn.Unflatten(1, (4, 4)), nn.Conv1d(4, 8, 3))
+
+
+@pytest.mark.parametrize("given", [None, 1e6], ids=["counted", "flops_per_batch"])
+@pytest.mark.parametrize(
+    ("make_net", "precision", "allows_tf32", "used", "tflops"),
+    [
+        (mlp, "32-true", False, "fp32", 19.5),
+        (mlp, "32-true", True, "tf32", 156),
+        (cnn, "32-true", False, "tf32", 156),  # cuDNN's default
+        (mlp, "bf16-true", False, "bf16", 312),
+    ],
+)
+def test_it_says_which_peak_it_used(gpu, machine, said, given, make_net, precision, allows_tf32, used, tflops):
+    machine.set(0, name="NVIDIA A100-SXM4-80GB")
+    meter, loader = ThroughputMeter(flops_per_batch=given), batches_of(*[(8, 16)] * 8)
+    with tf32.in_matmul(allows_tf32):
+        logger = fit(gpu, Net(make_net), [meter], loader, precision=precision).logger
+    assert peak_used(logger) == pytest.approx(tflops)
+    assert len(lines_with(said, f"{tflops} TFLOP/s, the dense {used} peak of NVIDIA A100-SXM4-80GB (NVIDIA's")) == 1
+
+
+def test_a_model_that_casts_by_itself_is_compared_with_that_peak():
+    class Casting(Net):
+        def training_step(self, batch):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().training_step(batch)
+
+    peak_store.save(processor.name(), {"fp32": 1.0, "bf16": 4.0})
+    assert peak_used(fit(CPU(), Casting(mlp), [ThroughputMeter()], batches_of(*[(8, 16)] * 8)).logger) == pytest.approx(
+        4
+    )
+
+
+def test_an_unknown_card_has_no_mfu_until_it_is_measured(gpu, machine, said):
+    logger = fit(gpu, Regressor(), [ThroughputMeter()], max_epochs=2).logger
+    assert figure(logger, "tflops_per_device")
+    assert "throughput/mfu" not in logger.series
+    assert len(lines_with(said, "`lightning-gpu-tools bench --device simgpu:0`")) == 1
+    peak_store.save("Simulated GPU", {"fp32": 12.5})
+    assert peak_used(fit(gpu, Regressor(), [ThroughputMeter()]).logger) == pytest.approx(12.5)
+    assert lines_with(said, "measured by lightning-gpu-tools bench")
+
+
+def test_the_users_peak_wins(gpu, machine):
+    machine.set(0, name="NVIDIA H200")
+    assert peak_used(fit(gpu, Regressor(), [ThroughputMeter(peak_tflops=50)]).logger) == pytest.approx(50)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("{", "can't be read"),
+        ("[]", '"version": 1'),
+        (json.dumps({"version": 1, "tflops": {"GPU": {"fp32": "fast"}}}), "fp32 of GPU is 'fast'"),
+        (json.dumps({"version": 2}), "format version 2"),
+    ],
+)
+def test_a_damaged_file_of_peaks_costs_only_the_mfu(said, content, words):
+    peak_store.path().parent.mkdir(parents=True)
+    peak_store.path().write_text(content)
+    logger = fit(CPU(), Regressor(), [ThroughputMeter()]).logger
+    assert figure(logger, "tflops_per_device")
+    (line,) = lines_with(said, "MFU is left out")
+    assert words in line
+    assert str(peak_store.path()) in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_of_the_file_opens_however_an_editor_saved_it(encoding):
+    peak_store.path().parent.mkdir(parents=True)
+    text = '{\r\n  "version": 1,\r\n  "tflops": {"NVIDIA L40": {"bf16": 150.5, "fp32": 60}}\r\n}'
+    peak_store.path().write_bytes(text.encode(encoding))
+    assert (peak_of("NVIDIA L40", "bf16").tflops, peak_of("NVIDIA L40", "fp32").tflops) == (150.5, 60)
+
+
+def _two_ranks(device):
+    return fit(device, Regressor(), [ThroughputMeter()], ranks=2).logger
+
+
+def test_different_cards_are_compared_with_their_joint_peak(new_machine):
+    machine = new_machine(2)
+    machine.set(0, name="NVIDIA GeForce RTX 3090")
+    machine.set(1, name="NVIDIA GeForce RTX 4090")
+    assert peak_used(run_ranks(_two_ranks, SimulatedGPU(), machines=[machine])[0]) == pytest.approx((35.6 + 82.6) / 2)
+
+
+def test_ranks_on_a_cpu_share_its_peak():
+    peak_store.save(processor.name(), {"fp32": 3.0})
+    assert peak_used(run_ranks(_two_ranks, CPU())[0]) == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"peak_tflops": 312e12}, "such as 165.2 for 165.2e12"),
+        ({"peak_tflops": 0}, "peak_tflops=0"),
+        ({"flops_per_batch": "many"}, "flops_per_batch='many'"),
+        ({"flops_per_batch": -1}, "a number above 0"),
+    ],
+)
+def test_bad_arguments_fail_at_construction(arguments, words):
+    with pytest.raises(ValueError, match=words):
+        ThroughputMeter(**arguments)
