@@ -155,6 +155,7 @@ def test_pressure_is_reported_while_the_first_batch_is_still_awaited(container):
         def __iter__(self):
             container(960)
             time.sleep(0.4)
+            yield from ()
             raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed")
 
     monitor = GPUUtilizationMonitor(interval_sec=0.05)

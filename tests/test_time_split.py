@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
-from lightning_gpu_tools import ThroughputMeter
+from lightning_gpu_tools import GPUUtilizationMonitor, ThroughputMeter
 from tests.devices import CPU
 from tests.ranks import run_ranks
 from tests.support import (
@@ -22,7 +22,6 @@ from tests.support import (
     regression_data,
     slow_loader,
     waits_in_steps,
-    watchers,
 )
 
 PARTS = ("data_wait", "forward", "backward", "optimizer", "other")
@@ -33,7 +32,11 @@ class Parts(Working):
 
     def __init__(self, device):
         super().__init__(device, 0.01)
-        self.net[0].weight.register_hook(lambda _: device.work(0.04))
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        loss.register_hook(lambda _: self.test_device.work(0.04))
+        return loss
 
     def configure_optimizers(self):
         work = self.test_device.work
@@ -142,7 +145,8 @@ def test_a_function_that_knows_only_training_batches_costs_only_the_validation_r
 
 def test_nothing_waits_for_the_gpu_while_steps_are_split_counted_and_validated(gpu):
     options = {"val_check_interval": 8, "limit_val_batches": 2, "logger": False}
-    plain, watched = (waits_in_steps(gpu, Evaluated(gpu, 0.01), each, **options) for each in ([], watchers()))
+    watchers = [ThroughputMeter(), GPUUtilizationMonitor()]
+    plain, watched = (waits_in_steps(gpu, Evaluated(gpu, 0.01), each, **options) for each in ([], watchers))
     assert watched == plain
 
 

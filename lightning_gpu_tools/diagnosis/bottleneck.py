@@ -68,19 +68,19 @@ def device_or_host_bound(
     first = ranks[0]
     work_sec = first.training_sec * (1 - shares["data_wait"])
     in_model = shares["forward"] + shares["backward"] + shares["optimizer"]
-    # The least and the most that can have fallen into the timed steps.
-    least_busy = (
-        min(((each.fraction - 1) * each.window_sec / work_sec + 1) * each.alone for each in gpus) if gpus else 0
+    # NVML's window may hold pauses too: the least and the most of its busy time that can belong to these steps.
+    least_by_nvml = min(
+        (each.alone * (1 - (1 - each.fraction) * each.window_sec / work_sec) for each in gpus), default=0
     )
     most_busy = max((each.fraction * each.window_sec / work_sec for each in gpus), default=1.0)
-    backlogged = all(2 * rank.backlogged_steps > rank.split_steps for rank in ranks)
+    least_by_events = min(rank.least_busy_fraction for rank in ranks)
     if on_cpu:
         device_is_limit = in_model * first.training_sec / first.batches >= _LEAST_CPU_WORK_SEC_PER_BATCH
     else:
-        device_is_limit = backlogged or least_busy >= _BUSY_FRACTION
+        device_is_limit = max(least_by_nvml, least_by_events) >= _BUSY_FRACTION
     if device_is_limit and in_model >= _BUSY_FRACTION:
         return _compute_bound(ranks, shares, mfu, on_cpu)
-    if most_busy < _IDLE_FRACTION and (not backlogged or in_model < _IDLE_FRACTION):
+    if max(most_busy, least_by_events) < _IDLE_FRACTION:
         return _launch_bound(first, shares, most_busy * (1 - shares["data_wait"]))
     return None
 

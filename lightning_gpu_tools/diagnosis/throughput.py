@@ -19,9 +19,9 @@ class Tally(NamedTuple):
     # Of the steps whose FLOPs are known.
     flops: float = 0.0
     flops_sec: float = 0.0
-    # Of the steps that were split. In a backlogged one, the host queued backward before the device had begun it.
+    # Of the steps that were split.
     split_steps: int = 0
-    backlogged_steps: int = 0
+    least_busy_sec: float = 0.0  # for which the device can't have stood idle, since the host was ahead of it
     forward_sec: float = 0.0
     backward_sec: float = 0.0
     optimizer_sec: float = 0.0
@@ -41,6 +41,11 @@ class Tally(NamedTuple):
     @property
     def wait_fraction(self) -> float:
         return (self.data_wait_sec or 0.0) / self.training_sec
+
+    @property
+    def least_busy_fraction(self) -> float:
+        """Of the time that is not data wait."""
+        return self.least_busy_sec / (self.forward_sec + self.backward_sec + self.optimizer_sec + self.other_sec)
 
     def shares(self, split: "Tally | None" = None) -> dict[str, float]:
         """Of the training time; they add up to 1. The steps that were split, here or in ``split``, stand for all."""

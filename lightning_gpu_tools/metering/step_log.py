@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_gpu_tools.diagnosis.flop_model import FlopModel
-from lightning_gpu_tools.diagnosis.phases import WAITING, WORKING, Phase, total_sec
+from lightning_gpu_tools.diagnosis.phases import PARTS, WAITING, WORKING, Phase, total_sec
 from lightning_gpu_tools.diagnosis.throughput import Tally
 from lightning_gpu_tools.metering.batch_counter import BatchCounter, Counts
 from lightning_gpu_tools.metering.flop_watch import FlopWatch
@@ -29,7 +29,7 @@ class _Step(NamedTuple):
     batches: list[tuple[Counts, FlopModel | float]]
     steady: bool  # neither warm-up, nor compilation, nor a count of FLOPs slowed it
     compiled: bool
-    backlogged: bool
+    most_idle_sec: dict[Phase, float]
 
 
 class StepLog:
@@ -94,9 +94,8 @@ class StepLog:
 
     def after_batch(self) -> bool:
         """Whether it ended a step."""
-        parts, session = self._parts, self._session
-        optimizer_steps = parts.bare_steps or session.global_step - self._global_step
-        parts.active, parts.count, parts.bare_steps, self._global_step = False, None, 0, session.global_step
+        step_before, self._global_step = self._global_step, self._session.global_step
+        optimizer_steps = self._parts.end_batch() or self._global_step - step_before
         counts, self._counts = self._counts, None
         if counts is None:  # the batch was None, and got no before_batch
             self._batches.append((Counts(), 0.0))
@@ -130,11 +129,11 @@ class StepLog:
         batches, graphs = self._batches, compiled_graphs()
         warm, compiled = self.steps >= WARM_UP_STEPS, graphs != self._graphs
         steady = warm and not compiled and not self._counted
-        self.clock.end_step(_Step(self.steps, batches, steady, warm and compiled, self._parts.backlogged))
+        self.clock.end_step(_Step(self.steps, batches, steady, warm and compiled, self._parts.most_idle_sec))
         self.steps += 1
         for counts, _ in batches:
             self._session.add_samples(counts.samples)
-        self._batches, self._graphs, self._counted, self._parts.backlogged = [], graphs, False, False
+        self._batches, self._graphs, self._counted, self._parts.most_idle_sec = [], graphs, False, {}
         self._splits = self._splits_all
         if self.steps % _SPLIT_ONE_IN == 0:
             began_sec, self._round_began_sec = self._round_began_sec, time.perf_counter()
@@ -170,7 +169,9 @@ class StepLog:
             flops=sum(filter(None, flops)),
             flops_sec=total_sec(flops_seconds, WORKING + WAITING),
             split_steps=len(split),
-            backlogged_steps=sum(step.backlogged for step, _ in split),
+            least_busy_sec=sum(
+                max(0.0, each[part] - step.most_idle_sec.get(part, 0.0)) for step, each in split for part in PARTS
+            ),
             forward_sec=split_seconds[Phase.FORWARD],
             backward_sec=split_seconds[Phase.BACKWARD],
             optimizer_sec=split_seconds[Phase.OPTIMIZER],
