@@ -2,8 +2,9 @@
 
 Each setup trains the same small MLP, in a process of its own, with a TensorBoard logger. A machine's speed drifts by
 more than the differences to be measured, so the setups take turns on one core, one logging interval at a time.
-Each figure is the median, over the turns, of the difference from the plain run's turn. "CPU time" is the whole
-process's, so background threads count.
+A round's figure is the median, over its turns, of the difference from the plain run's turn. Two processes that do the
+same differ by a percent or two, so each round has new ones, and the figure shown is the median of the rounds. "CPU
+time" is the whole process's, so background threads count.
 """
 
 import os
@@ -98,16 +99,10 @@ def play(device: str, turns: int) -> dict[str, list[tuple[float, float, float]]]
     return {setup: each[WARM_UP_TURNS:] for setup, each in readings.items()}
 
 
-def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--turns", type=int, default=150)
-    options = parser.parse_args()
-    machine = common.describe_machine(options.device)
-    if options.device == "cpu" and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    readings = play(options.device, WARM_UP_TURNS + options.turns)
+def one_round(device: str, turns: int) -> tuple[float, dict[str, list[float]]]:
+    """A plain step, and the wall and CPU time that each setup adds to it, in microseconds."""
+    readings = play(device, WARM_UP_TURNS + turns)
     wall_sec = {setup: [turn[0] for turn in turns] for setup, turns in readings.items()}
-
     cpu_sec = {
         setup: [(after[1] - after[2]) - (before[1] - before[2]) for before, after in pairwise(turns)]
         for setup, turns in readings.items()
@@ -123,12 +118,24 @@ def main() -> None:
         cpu += core_share * statistics.mean(wall_sec[setup])
         return [sec / STEPS_IN_A_TURN * 1e6 for sec in (wall, cpu)]
 
-    print(machine)
-    print(f"A plain step takes {statistics.median(wall_sec['plain']) / STEPS_IN_A_TURN * 1e6:.0f} us. Added to it:")
+    return statistics.median(wall_sec["plain"]) / STEPS_IN_A_TURN * 1e6, {setup: added_us(setup) for setup in SETUPS}
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=30, help="in each round")
+    options = parser.parse_args()
+    print(common.describe_machine(options.device), flush=True)
+    if options.device == "cpu" and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    plain_us, rounds = zip(*(one_round(options.device, options.turns) for _ in range(options.rounds)), strict=True)
+    added_us = {setup: [statistics.median(each[setup][kind] for each in rounds) for kind in (0, 1)] for setup in SETUPS}
+    print(f"A plain step takes {statistics.median(plain_us):.0f} us. Added to it:")
     print(f"{'':28}{'wall time':>12}{'CPU time':>12}")
     for setup in list(SETUPS)[1:]:
-        print(f"{setup:28}" + "".join(f"{us:>9.0f} us" for us in added_us(setup)))
-    ratios = [ours / theirs for ours, theirs in zip(added_us(OURS), added_us(LIGHTNINGS), strict=True)]
+        print(f"{setup:28}" + "".join(f"{us:>9.0f} us" for us in added_us[setup]))
+    ratios = [ours / theirs for ours, theirs in zip(added_us[OURS], added_us[LIGHTNINGS], strict=True)]
     verdict = "met" if max(ratios) <= TARGET_RATIO else "MISSED"
     print(f"{'ours / theirs':28}{ratios[0]:>12.2f}{ratios[1]:>12.2f}   target {TARGET_RATIO}: {verdict}")
 

@@ -284,9 +284,7 @@ def test_a_step_that_fetches_its_own_batches_gets_times_and_flops_alone(device, 
             return self.loss([each.to(self.device) for each in next(dataloader_iter)[0]])
 
     logger = fit(device, Fetching(), [ThroughputMeter()]).logger
-    assert set(logger.series) == {
-        *("throughput/step_time_ms", "throughput/eta_sec", "throughput/tflops_per_device", "time/training_sec")
-    }
+    assert set(logger.series) == {"throughput/step_time_ms", "throughput/eta_sec", "throughput/tflops_per_device"}
     assert sum("fetches its own batches" in line for line in said) == 1
 
 

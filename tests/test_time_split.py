@@ -65,9 +65,19 @@ class BareParts(ManualParts):
 @pytest.mark.parametrize("kind", [Parts, ManualParts, BareParts])
 def test_a_step_is_split_into_its_parts(device, kind):
     logger = fit(device, kind(device), [ThroughputMeter()]).logger
-    parts = {name: logger.values(f"time/{name}_ms") for name in PARTS}
-    assert [median(parts[name]) for name in PARTS] == pytest.approx([0, 10, 40, 20, 0], abs=6)
-    assert list(map(sum, zip(*parts.values(), strict=True))) == pytest.approx(figure(logger, "step_time_ms"))
+    parts = {name: dict(logger.series[f"time/{name}_ms"]) for name in PARTS}
+    assert [median(parts[name].values()) for name in PARTS] == pytest.approx([0, 10, 40, 20, 0], abs=6)
+    step = min(parts["forward"])
+    step_ms = dict(logger.series["throughput/step_time_ms"])[step]
+    assert sum(parts[name][step] for name in PARTS) == pytest.approx(step_ms)
+
+
+def test_short_steps_have_their_parts_logged_once_a_second_and_at_the_end():
+    logger = fit(CPU(), Working(CPU(), 0.005, samples=1000), [ThroughputMeter()]).logger
+    first, *later, last = logger.steps("time/forward_ms")
+    assert (first, last) == (3, 249)
+    assert 1 <= len(later) <= 250 * max(figure(logger, "step_time_ms")) / 1000
+    assert min(logger.values("time/forward_ms")) > 4
 
 
 class Evaluated(Working):
@@ -96,13 +106,14 @@ class SlowDisk(TorchCheckpointIO):
 def test_validation_and_checkpoints_have_their_own_time(device, tmp_path, said, when):
     callbacks = [ThroughputMeter(), ModelCheckpoint(tmp_path, **when)]
     options = {"max_epochs": 2, "num_sanity_val_steps": 0, "enable_checkpointing": True, "plugins": SlowDisk()}
-    logger = fit(device, Evaluated(device, 0.01), callbacks, **options).logger
-    first_epoch = [dict(logger.series[f"time/{name}_sec"])[27] for name in ("validation", "checkpoints")]
-    assert first_epoch == pytest.approx([0.33, 0.33], abs=0.09)
+    logger = fit(device, Evaluated(device, 0.01), callbacks, log_every_n_steps=5, **options).logger
+    assert logger.values("time/validation_sec") == pytest.approx([0.33, 0.33], abs=0.06)
+    # On a GPU, the first part of a checkpoint passes while the device still works.
+    assert logger.values("time/checkpoint_sec") == pytest.approx([0.29, 0.29], abs=0.12)
     (line,) = lines_with(said, "the fit took")
     shares = {name: int(share) for share, name in re.findall(r"(\d+)% (\w+)", line)}
     assert sum(shares.values()) == pytest.approx(100, abs=3)
-    assert (shares["validation"], shares["checkpoints"]) == pytest.approx((38, 38), abs=9)
+    assert (shares["validation"], shares["checkpoints"]) == pytest.approx((38, 36), abs=10)
 
 
 def test_validation_has_its_own_rate_on_the_training_axis(device):

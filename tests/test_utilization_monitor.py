@@ -306,7 +306,7 @@ def test_torchs_memory_is_the_highest_of_each_interval_and_its_peaks_are_left_al
             return super().loss(batch) + 0 * saved.sum()
 
     gpu.module.reset_peak_memory_stats(0)
-    _, logger = monitored(gpu, Spiky())
+    _, logger = monitored(gpu, Spiky(), *(AtBatch(index, lambda _: time.sleep(0.12)) for index in (2, 6, 10, 14)))
     allocated, reserved = (
         next(logger.values(key) for key in logger.series if key.endswith(f"torch_{name}_mib"))
         for name in ("allocated", "reserved")

@@ -31,7 +31,8 @@ class ThroughputMeter(SessionCallback[Meter]):
     ``throughput/eta_sec``                  To the end of the whole fit, validation and checkpoints included
     ``throughput/<stage>/samples_per_sec``  For ``validation``, ``test`` and ``predict``; ``tokens_per_sec`` too
     ``time/<part>_ms``                      Of a step: data_wait, forward, backward, optimizer, other
-    ``time/<part>_sec``                     Of the fit so far: training, validation, checkpoints
+    ``time/validation_sec``                 Of each validation
+    ``time/checkpoint_sec``                 Of the checkpoints since the last logging step
     ======================================  =======================================================================
 
     Its findings are ``input-bound``, ``compute-bound``, ``launch-bound`` and ``validation-heavy``.

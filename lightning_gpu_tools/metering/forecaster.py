@@ -23,12 +23,13 @@ class Forecaster:
         self.validations, self.has_yet_to_speak = 0, member.trainer.is_global_zero
         self._member, self._log, self._sanity_batch_sec = member, log, sanity_batch_sec
         self._first_epoch = member.trainer.current_epoch
-        self._first_validation_sec = self._validations_sec = 0.0
+        self.latest_validation_sec = self._first_validation_sec = self._validations_sec = 0.0
 
     def end_validation(self) -> None:
         self._log.clock.catch_up()
         self.validations += 1
-        self._validations_sec = self._log.clock.seconds[Phase.VALIDATION]
+        self.latest_validation_sec = self._log.clock.seconds[Phase.VALIDATION] - self._validations_sec
+        self._validations_sec += self.latest_validation_sec
         if self.validations == 1:
             self._first_validation_sec = self._validations_sec
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gpu_tools.diagnosis import bottleneck, speed_summary, throughput
-from lightning_gpu_tools.diagnosis.phases import CHECKPOINTS, WAITING, WORKING, Phase, total_sec
+from lightning_gpu_tools.diagnosis.phases import CHECKPOINTS, total_sec
 from lightning_gpu_tools.diagnosis.throughput import Tally
 from lightning_gpu_tools.metering import peak_choice
 from lightning_gpu_tools.metering.batch_counter import BatchCounter
@@ -20,6 +20,8 @@ from lightning_gpu_tools.trainer.session import Member, Session
 
 # Where steps are slow, the forecast should not have to wait for a logging step.
 _EARLY_FORECAST_STEPS = {6, 8, 12, 16, 24, 32, 64, 128, 256, 512}
+# Each value costs a logger about 50 us, which short steps would feel. So a step's parts wait for this much training.
+_PARTS_INTERVAL_SEC = 1.0
 
 
 class Meter(Member):
@@ -37,7 +39,7 @@ class Meter(Member):
         self._counter = BatchCounter(session.accelerator, self.say_once, batch_size_fn, tokens_fn)
         self._flops_per_batch, self._peak_tflops, self._seeks_peak = flops_per_batch, peak_tflops, True
         self.evaluation = EvaluationTimer(self, batch_size_fn, tokens_fn)
-        self._is_warm = False
+        self._is_warm, self._parts_due_sec, self._checkpoints_sec = False, 0.0, 0.0
         # On rank 0, for each rank: the latest that held a step, and the sum of all.
         self._queued, self._recent, self._whole_fit = ([Tally()] * session.exchange.size for _ in range(3))
         session.meter_counts_samples = True
@@ -63,11 +65,17 @@ class Meter(Member):
         if self.trainer.sanity_checking:
             self.attempt(self.evaluation.read)
             return
-        self.session.report_apart(self, self.evaluation.read, self.evaluation.conclude)
         if self.trainer.state.fn == "fit":
             self.attempt(self._end_validation)
-        elif self.evaluation.summary:
+        self.session.report_apart(self, self.evaluation.read, self._conclude_evaluation)
+
+    def _conclude_evaluation(self, readings: list[Any]) -> dict[str, float]:
+        metrics = self.evaluation.conclude(readings)
+        if self.trainer.state.fn == "fit":
+            return metrics | {"time/validation_sec": self._forecaster.latest_validation_sec}
+        if self.evaluation.summary:
             self.say_once(self.evaluation.summary)
+        return metrics
 
     def _end_validation(self) -> None:
         self._log.skip_compilation_so_far()
@@ -120,7 +128,7 @@ class Meter(Member):
         if finding := self._judge.judge([reading["stretch"] for reading in readings], peaks_tflops, final):
             self.outcome.report(finding)
         metrics = {f"throughput/{name}": value for name, value in figures.items() if value is not None}
-        return metrics | {f"time/{name}": value for name, value in self._times().items()}
+        return metrics | {f"time/{name}": value for name, value in self._times(final).items()}
 
     def _take_in(self, readings: list[Any]) -> None:
         # A rank that compiles holds up all the others, and only it knows in which step.
@@ -135,14 +143,15 @@ class Meter(Member):
     def _job_share(self, fields: list[Any]) -> Tally:
         return Tally(*fields).shared_by(internals.ranks_sharing_a_batch(self.trainer))
 
-    def _times(self) -> dict[str, float]:
-        seconds = self._log.clock.seconds
-        totals = {"training_sec": total_sec(seconds, WORKING + WAITING)}
-        if self.trainer.enable_validation:
-            totals["validation_sec"] = seconds[Phase.VALIDATION]
-        if (checkpoints_sec := total_sec(seconds, CHECKPOINTS)) or self.trainer.checkpoint_callbacks:
-            totals["checkpoints_sec"] = checkpoints_sec
-        return throughput.step_parts_ms(self._recent, self._whole_fit) | totals
+    def _times(self, final: bool) -> dict[str, float]:
+        times, timed_sec = {}, self._log.timed.training_sec
+        if final or self.session.epoch_finished or timed_sec > self._parts_due_sec:
+            self._parts_due_sec = timed_sec and timed_sec + _PARTS_INTERVAL_SEC
+            times = throughput.step_parts_ms(self._recent, self._whole_fit)
+        before_sec, self._checkpoints_sec = self._checkpoints_sec, total_sec(self._log.clock.seconds, CHECKPOINTS)
+        if self._checkpoints_sec > before_sec + 1e-6:
+            times["checkpoint_sec"] = self._checkpoints_sec - before_sec
+        return times
 
     def _say_summary(self, readings: list[Any], peaks_tflops: list[float | None]) -> None:
         if not all(rank.training_sec > 0 for rank in self._whole_fit):

@@ -21,6 +21,8 @@ from lightning_gpu_tools.trainer.outcome import Outcome
 from lightning_gpu_tools.trainer.session import Member, Session
 
 _JOULES_IN_A_WATT_HOUR = 3600
+# The others wait for a new sample, since each value costs a logger about 50 us.
+_AT_EVERY_LOGGING_STEP = ("/utilization_pct", "/memory_used_mib", "/power_w", "/temperature_c")
 
 
 class Monitor(Member):
@@ -33,7 +35,8 @@ class Monitor(Member):
         self.glance: Callable[[], object] | None = None
         # On rank 0. Keyed by node, and by node and UUID.
         self._hosts: dict[int, HostReading] = {}
-        self._host_metrics: dict[str, float] = {}
+        self._torch_bytes: dict[tuple[int, str], list[int]] = {}  # by rank, since the last sample
+        self._repeated: dict[str, float] = {}
         self._histories: dict[tuple[int, str], GPUHistory] = {}
         self._silent_nodes: set[int] = set()
         self._samples: float | None = 0
@@ -66,17 +69,23 @@ class Monitor(Member):
         self._has_seen_batch = True
 
     def read(self, final: bool) -> Any:
-        reading = {"torch": self._allocator.take(), "samples": self.session.samples}
+        samples = None if self.session.uncounted_batches else self.session.samples
+        reading = {"torch": self._allocator.take(), "samples": samples}
         if self._node_watch is None:
             return reading
         self._node_watch.add_gpus(set(self._allocator.uuids.values()))
         return reading | {"node": self._node_watch.read(final)}
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
-        ranks_on: defaultdict[tuple[int, str], list[RankOnGPU]] = defaultdict(list)
-        for peer, reading in zip(self.session.peers, readings, strict=True):
+        for rank, reading in enumerate(readings):
             for uuid, sizes in reading["torch"].items():
-                ranks_on[peer.node, uuid].append(RankOnGPU(peer.pid, *sizes))
+                self._torch_bytes[rank, uuid] = list(map(max, sizes, self._torch_bytes.get((rank, uuid), sizes)))
+        if not any(reading.get("node") for reading in readings):  # steps are logged faster than samples are taken
+            return self._repeated
+        ranks_on: defaultdict[tuple[int, str], list[RankOnGPU]] = defaultdict(list)
+        while self._torch_bytes:
+            (rank, uuid), sizes = self._torch_bytes.popitem()
+            ranks_on[self.session.peers[rank].node, uuid].append(RankOnGPU(self.session.peers[rank].pid, *sizes))
         for peer, reading in zip(self.session.peers, readings, strict=True):
             if reading.get("node"):
                 self._take_in(peer.node, reading["node"], ranks_on, final)
@@ -88,11 +97,11 @@ class Monitor(Member):
         energy = self._energy(readings)
         if final:
             self._say_summary(readings[0]["node"]["summary"], energy)
-        return self._host_metrics | metric_keys.of_gpus(gpus, summarised=self._is_summarised) | energy
-
-    @property
-    def _is_summarised(self) -> bool:
-        return len(self._histories) > MOST_GPUS_LOGGED_APART
+        summarised = len(self._histories) > MOST_GPUS_LOGGED_APART
+        metrics = metric_keys.of_hosts(self._hosts, summarised=summarised)
+        metrics |= metric_keys.of_gpus(gpus, summarised=summarised)
+        self._repeated = {key: value for key, value in metrics.items() if key.endswith(_AT_EVERY_LOGGING_STEP)}
+        return metrics | energy
 
     def _take_in(
         self, node: int, reading: dict[str, Any], ranks_on: dict[tuple[int, str], list[RankOnGPU]], final: bool
@@ -106,7 +115,6 @@ class Monitor(Member):
                 self.say_once("the driver doesn't tell each process's memory, so others_memory_mib is left out.")
         job_bytes, ram, shared = reading["host"]
         self._hosts[node] = HostReading(job_bytes, Capacity(*ram), shared and Capacity(*shared))
-        self._host_metrics = metric_keys.of_hosts(self._hosts, summarised=self._is_summarised)
         for finding in findings:
             self.outcome.report(finding)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from operator import sub
 from typing import Any, NamedTuple
 
 from lightning_gpu_tools.diagnosis.flop_model import FlopModel
@@ -65,17 +66,17 @@ class StepLog:
         self._counts: Counts | None = None
         self._given_flops: float | None = None
         self._batches: list[tuple[Counts, FlopModel | float]] = []
-        self._counted, self._epoch_begins = False, True
+        self._counted, self._is_first_batch = False, True
         self._splits = self._splits_all = True
         self._round_began_sec = time.perf_counter()
         self._global_step, self._graphs = self._trainer.global_step, compiled_graphs()
         # Since they were last taken.
-        self._taken: tuple[int, int | None] = (0, 0)
+        self._taken = (0, 0, 0)
         self._newly_timed, self._compiled_steps = Tally(), list[int]()
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         # Counted now, since the step may take the batch apart. It is added up later, since the step may not run.
-        first_of_epoch, self._epoch_begins = batch_idx == 0 or self._epoch_begins, False
+        first_of_epoch, self._is_first_batch = batch_idx == 0 or self._is_first_batch, False
         if first_of_epoch:  # the loaders may have been reloaded
             full_batches = self._trainer.num_training_batches if batch_idx == 0 else 0
             self._counter.begin_epoch(self._trainer.train_dataloader, full_batches)
@@ -115,9 +116,9 @@ class StepLog:
 
     def take_queued(self) -> Tally:
         """The steps and samples that the host has queued since the last call."""
-        (steps, samples), self._taken = self._taken, (self.steps, self._session.samples)
-        now = self._session.samples
-        return Tally(self.steps - steps, samples=None if now is None or samples is None else now - samples)
+        before, self._taken = self._taken, (self.steps, self._session.samples, self._session.uncounted_batches)
+        steps, samples, uncounted_batches = map(sub, self._taken, before)
+        return Tally(steps, samples=None if uncounted_batches else samples)
 
     def take_timed(self) -> tuple[Tally, list[int]]:
         """What was added to `timed` since the last call, and the numbers of the steps left out for compiling."""

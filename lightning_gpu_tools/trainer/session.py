@@ -96,7 +96,7 @@ class Session:
     """The members of one run, and what they share. The first member's callback passes Lightning's hooks on.
 
     Attributes:
-        samples: That this rank has trained on, or ``None`` once a batch could not be counted.
+        samples: That this rank has trained on, without those of its `uncounted_batches`.
         meter_counts_samples: If not, a member that needs `samples` counts them.
     """
 
@@ -110,7 +110,7 @@ class Session:
         self.peers = [Peer(*fields) for fields in self.exchange.all_gather(me)]
         self.node_peers = [peer for peer in self.peers if peer.node == me.node]
         self.epoch_finished = self.has_trained = False
-        self.samples: int | None = 0
+        self.samples = self.uncounted_batches = 0
         self.meter_counts_samples = False
         self._clock: StepClock | None = None
         self._publisher = Publisher(trainer)
@@ -126,7 +126,10 @@ class Session:
         return self._clock
 
     def add_samples(self, samples: int | None) -> None:
-        self.samples = None if samples is None or self.samples is None else self.samples + samples
+        if samples is None:
+            self.uncounted_batches += 1
+        else:
+            self.samples += samples
 
     def start_training(self) -> None:
         self.global_step = self.trainer.global_step  # read once a batch, for all members
