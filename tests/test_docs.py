@@ -1,14 +1,19 @@
 """The manual's code runs, and its lists are whole."""
 
 import inspect
+import json
 import re
+import shlex
+import time
 from pathlib import Path
 
 import pytest
 
 import lightning_gpu_tools
-from lightning_gpu_tools import callbacks
-from tests.support import Regressor, all_five, fit
+from lightning_gpu_tools import ThroughputMeter, callbacks
+from lightning_gpu_tools.cli.main import main
+from lightning_gpu_tools.hardware.peak_table import CARDS
+from tests.support import AtBatch, Regressor, all_five, fit
 from tests.test_throughput_meter import Language
 
 REPOSITORY = Path(__file__).parents[1]
@@ -37,9 +42,51 @@ def test_each_callbacks_page_lists_its_arguments(name):
 
 
 def test_the_metric_keys_are_those_that_a_run_logs(gpu):
-    logged = set(fit(gpu, Language(), all_five()).logger.series) - {"train_loss", "epoch"}
-    keys = {re.sub(r"gpu/\d+", "gpu/<i>", key) for key in logged}
-    assert keys == set(first_column(REPOSITORY / "docs/reference.md", "## Metric keys"))
+    class Everything(Language):
+        def validation_step(self, batch):
+            return self.loss(batch)
+
+        test_step = predict_step = validation_step
+        val_dataloader = test_dataloader = predict_dataloader = Language.train_dataloader
+
+    others = [each for each in all_five() if not isinstance(each, ThroughputMeter)]
+    settle = AtBatch(1, lambda _: time.sleep(1.2))  # for a second sample of the GPU
+    trainer = fit(gpu, Everything(), [ThroughputMeter(peak_tflops=1), *others, settle], enable_checkpointing=True)
+    trainer.test(trainer.lightning_module)
+    trainer.predict(trainer.lightning_module)
+    keys = "\n".join(set(trainer.logger.series) - {"train_loss", "epoch"})
+    for pattern, placeholder in (
+        (r"gpu/\d+", "gpu/<i>"),
+        ("/(validation|test|predict)/", "/<stage>/"),
+        ("time/(data_wait|forward|backward|optimizer|other)_ms", "time/<part>_ms"),
+    ):
+        keys = re.sub(pattern, placeholder, keys)
+    assert set(keys.split()) == set(first_column(REPOSITORY / "docs/reference.md", "## Metric keys"))
+
+
+def test_the_table_of_peaks_is_the_packages():
+    rows = [[card.name, *(f"{each:g}" if each else "none" for each in card[2:6]), card.source] for card in CARDS]
+    assert (REPOSITORY / "docs/mfu.md").read_text().endswith("".join(f"| {' | '.join(row)} |\n" for row in rows))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/command.md"])
+def test_the_command_prints_what_is_shown(capsys, page):
+    ((command, shown),) = re.findall(
+        r"\$ lightning-gpu-tools (.*?)\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL
+    )
+    main(shlex.split(command))
+    assert capsys.readouterr().out.startswith(shown)
+
+
+def test_the_comparison_with_published_times_is_the_commands(capsys):
+    page = (REPOSITORY / "docs/command.md").read_text()
+    for gpu, minutes in (("RTX 2080 Ti", 427), ("RTX 4060 Ti", 678), ("RTX 4090", 198)):
+        main(["estimate", "--params=26.9M", "--tokens=2.74B", "--gpu", gpu, "--json"])
+        result = json.loads(capsys.readouterr().out)
+        (row,) = result["estimates"]
+        at_peak = result["flops"] / row["peak_tflops"] / 60e12
+        estimate = f"{row['low_sec'] / 60:.0f} to {row['high_sec'] / 60:.0f} min"
+        assert f"| {gpu} | {minutes} min | {at_peak:.0f} min | {at_peak / minutes:.0%} | {estimate} |" in page
 
 
 def test_the_finding_codes_are_those_in_the_rules():

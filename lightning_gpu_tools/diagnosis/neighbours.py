@@ -67,7 +67,8 @@ def judge(node: int, gpu: GPUReading, ranks: Sequence[RankOnGPU], pids: set[int]
         message += f", and keep it {busy_pct:.0f}% busy. That slows this job, and is part of the utilization shown."
     else:
         message += ". This job can't use that memory, and runs out if they take more."
-    advice = "nvidia-smi names them. End them, or move this job to a free GPU with CUDA_VISIBLE_DEVICES."
+    where = "nvidia-smi names them" if others else "They may be in another container, or on the desktop"
+    advice = f"{where}. End them, or move this job to a free GPU with CUDA_VISIBLE_DEVICES."
     evidence = {"gpu": gpu.index, "node": node, "others_memory_mib": held_mib, "pids": other_pids}
     facts = {"others_utilization_pct": busy_pct if computes else None, "memory_total_mib": gpu.memory_total_mib}
     return Finding("gpu-shared-with-others", "warning", message, advice, {**evidence, **facts})
