@@ -35,6 +35,8 @@ class Example:
         SimpleNamespace(images=torch.ones(5, 3), path="text"),
         pack_sequence([torch.ones(length, 3) for length in (9, 8, 8, 2, 1)]),
         ([torch.ones(3, 8, side) for side in range(5)], [{"boxes": torch.ones(side, 4)} for side in range(5)]),
+        {"pixel_values": [torch.ones(3, 8, side) for side in range(5)]},
+        ([torch.ones(5, 3, side, side) for side in (8, 8, 4)], torch.ones(5)),
         {"input_ids": torch.ones(1, 40), "cu_seq_lens_q": torch.tensor([0, 3, 9, 20, 31, 40])},
     ],
 )

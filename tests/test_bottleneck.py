@@ -4,6 +4,7 @@ import json
 import time
 
 import pytest
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpu_tools import ThroughputMeter
 from lightning_gpu_tools.diagnosis import bottleneck, loader_advice
@@ -14,8 +15,9 @@ from lightning_gpu_tools.diagnosis.throughput import Tally
 from lightning_gpu_tools.hardware.processor import quota_cores
 from lightning_gpu_tools.metering import speed_judge
 from lightning_gpu_tools.sizes import GiB, MiB
+from lightning_gpu_tools.trainer import loaders
 from tests.devices import CPU
-from tests.support import AtBatch, Regressor, Working, codes, fit, slow_loader
+from tests.support import AtBatch, Regressor, Working, codes, figure, fit, slow_loader
 from tests.test_host_memory import machine_with
 from tests.test_time_split import Evaluated
 
@@ -60,8 +62,19 @@ def test_workers_that_start_anew_in_each_epoch_are_the_cause_if_they_are():
 def test_a_busy_device_is_compute_bound_and_a_larger_batch_buys_nothing(device):
     (finding,) = findings_of(device, Working(device, 0.04)).values()
     assert (finding.code, finding.severity) == ("compute-bound", "info")
-    assert "That is normal" in finding.advice
+    assert "If a larger batch is no faster, that is normal" in finding.advice
     assert finding.evidence["forward_fraction"] + finding.evidence["backward_fraction"] > 0.85
+
+
+def test_augmenting_on_the_device_is_no_wait_for_data(device):
+    class Augmenting(Working):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.test_device.work(0.03)
+            return batch
+
+    meter = ThroughputMeter()
+    assert max(figure(fit(device, Augmenting(device, 0.02), [meter]).logger, "data_wait_fraction")) < 0.1
+    assert "input-bound" not in codes(meter)
 
 
 def test_a_hidden_loader_is_not_to_blame(gpu):
@@ -134,6 +147,30 @@ STEPS = Tally(100, 100, 400, training_sec=10, split_steps=100, forward_sec=3, ba
 def test_utilization_counts_only_for_what_it_proves(gpus, code):
     finding = bottleneck.device_or_host_bound([STEPS], gpus, None, on_cpu=False)
     assert (finding and finding.code) == code
+
+
+@pytest.mark.parametrize(
+    ("ranks", "mfu", "words"),
+    [
+        ([STEPS], 0.4, "no more than about 11% from a larger one"),
+        ([STEPS], 0.02, "While they are small, a larger batch still pays"),
+        ([STEPS], None, "While they are small, a larger batch still pays"),
+        ([STEPS] * 2, 0.4, "If a larger batch is no faster"),
+        ([STEPS._replace(forward_sec=1, backward_sec=8)] * 2, 0.1, "spreads the exchange"),
+    ],
+)
+def test_a_limit_to_the_gain_is_stated_only_for_a_full_device(ranks, mfu, words):
+    finding = bottleneck.device_or_host_bound(ranks, [Busy(1, 10, True)], mfu, on_cpu=False, in_16_bits=True)
+    assert words in finding.advice
+    assert finding.advice.endswith("For more speed, try torch.compile.")
+
+
+def test_more_workers_on_an_iterable_dataset_come_with_a_warning():
+    class Stream(IterableDataset):
+        __iter__ = None
+
+    loader = loaders.settings([DataLoader(Stream(), num_workers=2)], None)
+    assert "get_worker_info()" in loader_advice.advise(STARVED, loader, ROOMY, on_cpu=False).text
 
 
 STARVED = Tally(100, 100, training_sec=10, data_wait_sec=7.5)

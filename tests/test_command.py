@@ -106,9 +106,10 @@ def test_input_as_people_type_it(run, flag, clean, typed):
 
 
 def test_a_name_needs_no_quotes_and_a_family_gives_each_kind(run):
-    rows = run(f"{JOB} --gpu RTX 3090, T4 --gpu H100 --json")["estimates"]
+    rows = run(f"{JOB} --gpu RTX 3090, T4 --gpu H100 4090 --json")["estimates"]
     assert [(row["gpu"], row["precision"]) for row in rows] == [
-        *(("RTX 3090", "bf16"), ("T4", "fp16"), ("H100 SXM", "bf16"), ("H100 PCIe", "bf16"), ("H100 NVL", "bf16"))
+        *(("RTX 3090", "bf16"), ("T4", "fp16"), ("H100 SXM", "bf16"), ("H100 PCIe", "bf16"), ("H100 NVL", "bf16")),
+        ("RTX 4090", "bf16"),
     ]
 
 
@@ -138,6 +139,7 @@ def test_an_unknown_card_takes_a_given_or_a_measured_peak(run):
         ("bench --device cuda:99", "'cuda:99' is not here"),
         ("bench --device cpu --dtypes tf32", "A CPU has no tf32"),
         ("bench --dtypes int4", "not one of fp32, tf32, fp16, bf16"),
+        ("bench --sizes 1,024", "Write 1024"),
         ("bench --sizes 0", "at least 1"),
     ],
 )
@@ -157,18 +159,18 @@ def test_bench_measures_the_true_speed(run):
 
 
 def test_what_bench_stores_gives_the_meter_its_mfu(device, run):
-    report = run(f"bench --device {device.name} --sizes 32,64 --dtypes float32 --json")
-    assert [(each["dtype"], each["size"]) for each in report["results"]] == [("fp32", 32), ("fp32", 64)]
+    report = run(f"bench --device {device.name} --sizes 512,1024 --dtypes float32 --json")
+    assert [(each["dtype"], each["size"]) for each in report["results"]] == [("fp32", 512), ("fp32", 1024)]
     assert report["best_tflops"] == {"fp32": max(each["tflops"] for each in report["results"])}
     logger = fit(device, Regressor(), [ThroughputMeter()]).logger
-    peak = (report["rated_tflops"] or report["best_tflops"])["fp32"]
+    peak = (report["rated_tflops"] or report["stored_tflops"])["fp32"]
     assert figure(logger, "mfu")[-1] == pytest.approx(figure(logger, "tflops_per_device")[-1] / peak)
 
 
 def test_bench_shows_progress_and_compares_with_the_table(gpu, machine, run):
     machine.set(0, name="Tesla T4")
     output = run("bench --sizes 8 100000")
-    progress = [line.partition(":")[0] for line in output.err.splitlines()]
+    progress = [line.partition(":")[0] for line in output.err.splitlines()[:4]]
     assert progress == ["[1/4] fp32 8", "[2/4] fp32 100000", "[3/4] fp16 8", "[4/4] fp16 100000"]
     assert output.err.count("100000: too slow") == 2
     rows = [line.split() for line in output.out.splitlines()]
@@ -181,18 +183,23 @@ def test_bench_survives_a_size_that_does_not_fit(device, capsys):
     assert "fp32 2000000: out of memory" in capsys.readouterr().err
 
 
+def test_a_small_size_is_not_stored_as_the_peak(run):
+    assert "Nothing is stored" in run("bench --device cpu --sizes 24 --dtypes fp32").err
+    assert not peak_store.path().exists()
+
+
 def test_a_slower_measurement_and_other_devices_lose_nothing(run):
-    report = run("bench --device cpu --sizes 16 --dtypes fp32 --json")
+    report = run("bench --device cpu --sizes 256 --dtypes fp32 --json")
     peak_store.save(report["name"], {"fp32": 99.0, "bf16": 3.0})
     peak_store.save("Another", {"fp16": 7.0})
-    assert "best so far" in run("bench --device cpu --sizes 16 --dtypes fp32").out
+    assert "best so far" in run("bench --device cpu --sizes 256 --dtypes fp32").out
     assert peak_store.load() == {report["name"]: {"fp32": 99.0, "bf16": 3.0}, "Another": {"fp16": 7.0}}
 
 
 def test_a_file_that_cannot_be_read_is_not_overwritten_and_the_figures_are_still_shown(capsys):
     peak_store.path().parent.mkdir(parents=True)
     peak_store.path().write_text('{"version": 2}')
-    assert main(shlex.split("bench --device cpu --sizes 16 --dtypes fp32 --json")) == 1
+    assert main(shlex.split("bench --device cpu --sizes 256 --dtypes fp32 --json")) == 1
     output = capsys.readouterr()
     assert json.loads(output.out)["best_tflops"]["fp32"] > 0
     assert "format version 2" in output.err

@@ -1,6 +1,7 @@
 """Counted FLOPs against formulas, in a real Trainer. A step's FLOPs are its logged TFLOP/s times its logged time."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -131,6 +132,49 @@ def test_recurrent_layers(kind, gates):
 
     expected = 3 * 2 * 100 * 3 * 2 * gates * 16 * (8 + 16)
     assert counted(CPU(), Net(recurrent), (100, 3, 8))[-1] == pytest.approx(expected, rel=0.02)
+
+
+class Teacher(nn.Module):
+    def __init__(self, without_gradients):
+        super().__init__()
+        self.without_gradients, self.student = without_gradients, nn.Linear(WIDTH, 1)
+        self.layers = nn.Sequential(transformer(), nn.Conv1d(24, 24, 3, padding=1))
+
+    def forward(self, inputs):
+        with self.without_gradients():
+            features = torch.einsum("blw,bmw->blm", inputs, inputs) @ self.layers(inputs)
+        return self.student(features.clone())
+
+
+def test_inference_mode_costs_the_same_as_no_grad_and_stays_bit_identical(device):
+    shape, runs = (2, 24, WIDTH), []
+    (*_, expected), (*_, flops) = (
+        counted(device, Net(partial(Teacher, mode)), shape) for mode in (torch.no_grad, torch.inference_mode)
+    )
+    assert flops == pytest.approx(expected)
+    for callbacks in ([], [ThroughputMeter()]):
+        model = Net(partial(Teacher, torch.inference_mode))
+        runs.append(training_state(fit(device, model, callbacks, batches_of(*[shape] * 4))))
+    assert runs[0] == runs[1]
+
+
+def test_linear_layers_on_a_jagged_tensor():
+    def jagged(net, rows):
+        return net(torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 3, 8]))).values()
+
+    assert counted(CPU(), Net(lambda: Call(jagged, mlp())), (8, 16))[-1] == pytest.approx(MLP_FLOPS)
+
+
+def test_a_long_manual_accumulation_has_its_last_batch_counted_too():
+    class Accumulating(Net):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch))
+            if batch_idx % 64 == 63:
+                self.optimizers().step()
+
+    assert counted(CPU(), Accumulating(mlp), (8, 16), batches=5 * 64)[-1] == pytest.approx(64 * MLP_FLOPS)
 
 
 def test_changing_shapes_are_followed_with_few_counts(device):
@@ -341,6 +385,23 @@ def test_compiled_code_is_counted_and_neither_recompiles_nor_falls_back(kind):
     ((plain, _),), ((metered, flops),) = (run_ranks(_compiled_run, kind, each, ranks=1) for each in (False, True))
     assert metered == plain
     assert flops == (pytest.approx(MLP_FLOPS) if COUNTS_COMPILED_CODE else False)
+
+
+def _first_compiled_in_a_counted_batch(uses_cond, metered):
+    class Late(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(late(batch) if batch_idx else batch)
+
+    late = (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))) if uses_cond else None
+    late = late or torch.compile(lambda x: x.sin(), backend="eager")
+    trainer = fit(CPU(), Late(mlp), [ThroughputMeter()] * metered, batches_of(*[(8, 16)] * 6))
+    return training_state(trainer), uses_cond or compiled_graphs()
+
+
+@pytest.mark.parametrize("uses_cond", [False, True], ids=["torch.compile", "torch.cond"])
+def test_code_that_first_compiles_in_a_counted_batch(uses_cond):
+    plain, metered = (run_ranks(_first_compiled_in_a_counted_batch, uses_cond, each, ranks=1) for each in (0, 1))
+    assert metered == plain
 
 
 def _tensor_parallel():

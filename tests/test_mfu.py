@@ -110,10 +110,15 @@ def test_an_unknown_card_has_no_mfu_until_it_is_measured(gpu, machine, said):
     logger = fit(gpu, Regressor(), [ThroughputMeter()], max_epochs=2).logger
     assert figure(logger, "tflops_per_device")
     assert "throughput/mfu" not in logger.series
-    assert len(lines_with(said, "`lightning-gpu-tools bench --device simgpu:0`")) == 1
+    assert len(lines_with(said, "`lightning-gpu-tools bench --device simgpu:0 --dtypes fp32`")) == 1
     peak_store.save("Simulated GPU", {"fp32": 12.5})
     assert peak_used(fit(gpu, Regressor(), [ThroughputMeter()]).logger) == pytest.approx(12.5)
     assert lines_with(said, "measured by lightning-gpu-tools bench")
+
+
+def test_an_impossible_mfu_is_named_once(said):
+    fit(CPU(), Regressor(), [ThroughputMeter(flops_per_batch=1e12, peak_tflops=1)])
+    assert len(lines_with(said, "MFU is over 100%")) == 1
 
 
 def test_the_users_peak_wins(gpu, machine):

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from lightning_gpu_tools import ThroughputMeter
 from tests import simgpu
@@ -158,7 +158,7 @@ class Language(Regressor):
 
     def train_dataloader(self):
         sample = {"input_ids": torch.arange(FEATURES), "attention_mask": (torch.arange(FEATURES) < 5).long()}
-        return DataLoader([sample] * 64, self.batch_size, pin_memory=self.device.type != "cpu")
+        return DataLoader([sample] * 64, batch_size=self.batch_size, pin_memory=self.device.type != "cpu")
 
 
 class WorkingLanguage(Language, Working):
@@ -192,6 +192,19 @@ def test_batches_of_one_size_and_different_shapes_have_their_own_counts(device):
 
     logger = fit(device, Flattening(), [ThroughputMeter()], DataLoader(batches, batch_size=None)).logger
     assert set(figure(logger, "global_batch_size")) == {5}
+
+
+def test_the_loaders_batch_size_tells_pairs_of_tensors_from_zipped_samples(device, said):
+    class Paired(Regressor):
+        def loss(self, batch):
+            return super().loss((batch[0][0], batch[1][0]))
+
+    def pairs(items):
+        return tuple((each, each) for each in default_collate(items))
+
+    loader = DataLoader(regression_data(38), batch_sampler=BatchSampler(range(38), 8, False), collate_fn=pairs)
+    assert figure(fit(device, Paired(), [ThroughputMeter()], loader).logger, "global_batch_size") == [8, 6]
+    assert not lines_with(said, "batch_size_fn")
 
 
 def test_scheduled_accumulation_is_followed(device):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint, Timer
 
 from lightning_gpu_tools.diagnosis.time_left import Pace, Plan, forecast
 from lightning_gpu_tools.trainer import internals
@@ -122,6 +122,30 @@ def test_checkpoints_count_by_what_they_follow_and_so_does_queued_work():
 
 def test_the_time_between_epochs_counts():
     assert seconds_left(replace(START, batches_in_epoch=10, max_epochs=3), Pace(1, between_epochs_sec=50)) == 290 + 150
+
+
+@pytest.mark.parametrize(
+    ("limits", "seconds"),
+    [
+        ({}, 120),
+        ({"min_epochs": 3}, 290),
+        ({"min_steps": 150}, 140),
+        ({"min_steps": 50}, 120),
+        ({"stops_at_epoch_end": True}, 190),
+        ({"min_epochs": 3, "max_steps": 200}, 190),
+    ],
+    ids=str,
+)
+def test_a_fit_that_outlasts_its_time(limits, seconds):
+    plan = replace(START, batches_in_epoch=10, global_step=10, time_allowed_sec=120, **limits)
+    assert seconds_left(plan, Pace(1)) == seconds
+
+
+def test_the_trainers_minimum_and_its_timers_interval_reach_the_forecast():
+    for options in ({"min_epochs": 2, "max_time": {"milliseconds": 1}}, {"timer": True}):
+        clock, timers = MadeUpClock(), [Timer({"milliseconds": 1}, "epoch")] * options.pop("timer", 0)
+        fit(CPU(), ValidatedRegressor(), [clock, *timers], max_epochs=9, limit_val_batches=0, **options)
+        assert clock.forecast_ends_sec == {clock.now_sec} == {16 if timers else 32}
 
 
 def test_a_loader_without_a_length():

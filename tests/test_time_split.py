@@ -11,6 +11,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 from lightning_gpu_tools import GPUUtilizationMonitor, ThroughputMeter
+from lightning_gpu_tools.hardware.accelerator import EventTimeline
+from tests import simgpu
 from tests.devices import CPU
 from tests.ranks import run_ranks
 from tests.support import (
@@ -70,6 +72,19 @@ def test_a_step_is_split_into_its_parts(device, kind):
     step = min(parts["forward"])
     step_ms = dict(logger.series["throughput/step_time_ms"])[step]
     assert sum(parts[name][step] for name in PARTS) == pytest.approx(step_ms)
+
+
+def test_no_event_is_touched_while_the_user_captures_a_graph(gpu, machine, monkeypatch):
+    class Capturing(ManualParts):
+        def training_step(self, batch, batch_idx):
+            with monkeypatch.context() as patch:
+                patch.setattr(simgpu.device, "is_current_stream_capturing", lambda: True, raising=False)
+                for name in ("mark", "reached"):
+                    patch.setattr(EventTimeline, name, None)
+                super().training_step(batch, batch_idx)
+
+    logger = fit(gpu, Capturing(gpu), [ThroughputMeter()], limit_train_batches=8).logger
+    assert logger.values("time/forward_ms")[-1] == pytest.approx(70, abs=8)
 
 
 def test_short_steps_have_their_parts_logged_once_a_second_and_at_the_end():

@@ -19,7 +19,7 @@ from lightning_gpu_tools.hardware.sample_window import Subscription
 from tests import simgpu
 from tests.devices import CPU, SimulatedGPU
 from tests.ranks import run_ranks
-from tests.support import AtBatch, MiB, Regressor, Working, codes, fit, lines_with, regression_data
+from tests.support import AtBatch, MiB, Regressor, ValidatedRegressor, Working, codes, fit, lines_with, regression_data
 
 FIGURES = (
     *("utilization_pct", "memory_used_mib", "power_w", "temperature_c", "sm_clock_mhz", "memory_clock_mhz"),
@@ -295,6 +295,24 @@ def test_energy_in_all_and_for_each_sample(gpu, machine, counter, meter, said):
     samples = 16 * (40 if meter else 4)
     assert fmean(logger.values("energy/per_sample_j")) == pytest.approx(200 * logger.fit_sec / samples, rel=0.15)
     assert lines_with(said, "J a sample")
+
+
+def test_the_last_energy_is_the_whole_fits_even_if_it_ends_on_a_logging_step(gpu, machine):
+    class Validated(ValidatedRegressor):
+        def on_validation_start(self):
+            time.sleep(0.6)
+
+    _, logger = monitored(gpu, Validated(), AtBatch(14, lambda _: time.sleep(0.2)), Stopwatch(), num_sanity_val_steps=0)
+    assert logger.steps("energy/total_wh").count(15) == 1
+    assert logger.values("energy/total_wh")[-1] * 3600 == pytest.approx(120 * logger.fit_sec, rel=0.15)
+
+
+def test_energy_for_each_sample_is_left_out_once_the_meter_has_failed(gpu, machine, said):
+    sizes = iter([4] * 7)
+    with pytest.warns(UserWarning, match="ThroughputMeter has stopped watching"):
+        _, logger = monitored(gpu, Working(CPU(), 0.03), ThroughputMeter(batch_size_fn=lambda _: next(sizes)))
+    assert logger.steps("energy/per_sample_j") == [3]
+    assert not lines_with(said, "J a sample")
 
 
 def test_torchs_memory_is_the_highest_of_each_interval_and_its_peaks_are_left_alone(gpu):

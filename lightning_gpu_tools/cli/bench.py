@@ -56,7 +56,8 @@ def run(options: Namespace) -> None:
     precisions = list(dict.fromkeys(chain(*options.dtypes or [usual])))
     if accelerator.is_cpu and "tf32" in precisions:
         raise ArgumentTypeError("A CPU has no tf32. Use fp32, fp16 or bf16.")
-    sizes = sorted(set(chain(*options.sizes or [_CPU_SIZES if accelerator.is_cpu else _GPU_SIZES])))
+    usual_sizes = _CPU_SIZES if accelerator.is_cpu else _GPU_SIZES
+    sizes = sorted(set(chain(*options.sizes or [usual_sizes])))
     results = []
     for result in _measurements(accelerator, precisions, sizes):
         results.append(result)
@@ -71,8 +72,12 @@ def run(options: Namespace) -> None:
     try:
         if not best:
             raise GPUToolsError("Nothing could be measured.")
-        if not options.no_save:
-            report |= {"stored_tflops": peak_store.save(name, best), "stored_in": str(peak_store.path())}
+        # A small product is far from the peak, and would make every MFU too high.
+        peaks = {each["dtype"]: each["tflops"] for each in measured if each["size"] >= usual_sizes[0]}
+        if peaks and not options.no_save:
+            report |= {"stored_tflops": peak_store.save(name, peaks), "stored_in": str(peak_store.path())}
+        elif not options.no_save:
+            print(f"Nothing is stored: a peak takes a size of {usual_sizes[0]} or more.", file=sys.stderr)
     finally:  # the figures are shown even if they can't be stored
         print(json.dumps(report, indent=2) if options.json else _as_text(report, precisions, sizes))
 

@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    names = [name.strip() for words in options.gpu for name in " ".join(words).split(",") if name.strip()]
+    names = [name for words in options.gpu for name in _names(words)]
     if options.peak_tflops is not None and len(names) > 1:
         raise ArgumentTypeError("--peak-tflops describes one card, and there are several --gpu.")
     if options.peak_tflops is None and not names:
@@ -69,6 +69,13 @@ def run(options: Namespace) -> None:
     result = {"params": options.params, "tokens": options.tokens, "gpus": options.gpus, "flops": flops}
     result |= {"low_mfu": mfu.low, "high_mfu": mfu.high, "estimates": rows, "assumptions": _assumptions(options, rows)}
     print(json.dumps(result, indent=2) if options.json else _as_text(result))
+
+
+def _names(words: list[str]) -> list[str]:
+    """The words after one ``--gpu``: a name without its quotes, or several names."""
+    if all(map(peak_table.cards_meant_by, words)):
+        return words
+    return [name.strip() for name in " ".join(words).split(",") if name.strip()]
 
 
 def _peaks(typed: str, options: Namespace) -> list[tuple[str, Peak]]:

@@ -74,4 +74,10 @@ def precision(typed: str) -> str:
 
 def list_of(parse: Callable[[str], _T]) -> Callable[[str], list[_T]]:
     """For a flag that takes ``a,b`` as well as ``a b``."""
-    return lambda typed: [parse(word) for word in typed.split(",") if word.strip()] or [parse(typed)]
+
+    def parse_list(typed: str) -> list[_T]:
+        if re.fullmatch(r"\d\d?,\d{3}", typed.strip()):
+            raise ArgumentTypeError(f"{typed!r} is ambiguous. Write {typed.replace(',', '')}, or use a space.")
+        return [parse(word) for word in typed.split(",") if word.strip()] or [parse(typed)]
+
+    return parse_list

@@ -20,7 +20,8 @@ _LEAST_WAIT_SEC_PER_BATCH = 0.001
 _BUSY_FRACTION, _IDLE_FRACTION = 0.8, 0.6
 # On a CPU, a shorter batch may be mostly Python, which a larger batch does spread.
 _LEAST_CPU_WORK_SEC_PER_BATCH = 0.01
-_LOW_MFU = 0.15
+_FULL_MFU = 0.25
+_MOST_BACKWARD_RATIO = 3.5  # with activation recomputation it is 3
 _HEAVY_VALIDATION_FRACTION = 0.25
 
 
@@ -59,7 +60,7 @@ def input_bound(
 
 
 def device_or_host_bound(
-    ranks: Sequence[Tally], gpus: Sequence[Busy], mfu: float | None, *, on_cpu: bool
+    ranks: Sequence[Tally], gpus: Sequence[Busy], mfu: float | None, *, on_cpu: bool, in_16_bits: bool = False
 ) -> Finding | None:
     """For a job that has its data in time. ``gpus`` is empty unless all are known."""
     if any(rank.steps < _FEWEST_STEPS or rank.training_sec < _LEAST_SEC or not rank.shares() for rank in ranks):
@@ -79,25 +80,39 @@ def device_or_host_bound(
     else:
         device_is_limit = max(least_by_nvml, least_by_events) >= _BUSY_FRACTION
     if device_is_limit and in_model >= _BUSY_FRACTION:
-        return _compute_bound(ranks, shares, mfu, on_cpu)
+        return _compute_bound(ranks, shares, mfu, on_cpu, in_16_bits)
     if max(most_busy, least_by_events) < _IDLE_FRACTION:
         return _launch_bound(first, shares, most_busy * (1 - shares["data_wait"]))
     return None
 
 
-def _compute_bound(ranks: Sequence[Tally], shares: dict[str, float], mfu: float | None, on_cpu: bool) -> Finding:
+def _compute_bound(
+    ranks: Sequence[Tally], shares: dict[str, float], mfu: float | None, on_cpu: bool, in_16_bits: bool
+) -> Finding:
     passes, rate = shares["forward"] + shares["backward"], throughput.count_rates(ranks).get("samples_per_sec")
     device = "CPU" if on_cpu else "GPU"
     message = f"The {device} is the limit{f', at {rounded(rate)} samples/s' if rate else ''}: forward and backward "
     message += f"{'(with the exchange of gradients) ' if len(ranks) > 1 else ''}take {passes:.0%} of a step, and "
     message += f"waiting for data {shares['data_wait']:.0%}{'' if mfu is None else f'. MFU is {mfu:.0%}'}."
-    advice = (
-        "That is normal. Their time grows with the batch, so samples a second level off: a larger batch can only "
-        f"spread the rest of the step, for up to {1 / max(passes, 0.01) - 1:.0%}. "
-    )
-    if mfu is not None and mfu < _LOW_MFU and not on_cpu:
-        advice += "At this MFU, though, the kernels are small or bound by memory, and it may fill them better. "
-    advice += "For more speed, try 16-bit precision, torch.compile, or less padding."
+    # Forward and backward hold fixed costs too: the exchange of gradients, and the overhead of each operator.
+    if len(ranks) > 1 and shares["backward"] > _MOST_BACKWARD_RATIO * shares["forward"]:
+        advice = (
+            "Backward takes far longer than the usual twice forward, so much of it is the exchange, or a wait for a "
+            "slower rank. A larger batch or accumulate_grad_batches spreads the exchange."
+        )
+    elif len(ranks) == 1 and mfu is not None and mfu >= _FULL_MFU:
+        advice = (
+            "That is normal. Their time grows with the batch, so samples a second level off: expect no more than "
+            f"about {1 / max(passes, 0.01) - 1:.0%} from a larger one, which spreads the rest of the step."
+        )
+    else:
+        advice = (
+            f"If a larger batch is no faster, that is normal: once the operators fill the {device}, their time grows "
+            "with the batch. While they are small, a larger batch still pays."
+        )
+    is_padded = ranks[0].padded_tokens > 1.1 * ranks[0].tokens
+    remedies = ["torch.compile", *["16-bit precision"] * (not in_16_bits and not on_cpu), *["less padding"] * is_padded]
+    advice += f" For more speed, try {' or '.join(remedies)}."
     evidence = {f"{name}_fraction": share for name, share in shares.items()}
     return Finding("compute-bound", "info", message, advice, {**evidence, "samples_per_sec": rate, "mfu": mfu})
 
@@ -137,5 +152,7 @@ def validation_heavy(validation_sec: float, validations: int, training_sec: floa
         f"Validate {times} times less often (val_check_interval, check_val_every_n_epoch), or on that much less data "
         f"(limit_val_batches), and the fit is {gain:.1f} times as fast."
     )
+    if validations == 1:
+        advice = f"On {times} times less data (limit_val_batches), the fit would be {gain:.1f} times as fast."
     evidence = {"validation_fraction": share, "validation_sec": validation_sec, "every_batches": every, "speedup": gain}
     return Finding("validation-heavy", "warning", message, advice, evidence)

@@ -41,20 +41,22 @@ def advise(tally: Tally, loader: LoaderSettings | None, room: Room, *, on_cpu: b
     needed = math.ceil(max(loader.workers, 1) / max(1 - tally.wait_fraction, 0.01))
     more, limited_by, reason = min(_limits(loader, room))
     workers = min(needed, loader.workers + max(0, more))
-    pinning = "" if on_cpu or loader.pin_memory else " pin_memory=True shortens the copy to the GPU."
+    notes = "" if on_cpu or loader.pin_memory else " pin_memory=True shortens the copy to the GPU."
     if workers == loader.workers:
         remedy = _CHEAPER_SAMPLES
         if limited_by == "cores" and workers and room.idle_cores > room.usable_cores / 2:
             remedy = "The cores are mostly idle, so they wait for storage: move the data to a local disk, or cache it."
-        return Advice(f"There is no room for more loader workers: {reason}. {remedy}{pinning}", None, limited_by)
+        return Advice(f"There is no room for more loader workers: {reason}. {remedy}{notes}", None, limited_by)
+    if loader.iterable and workers > 1:
+        notes += " Each worker reads the whole of an IterableDataset, unless __iter__ shards by get_worker_info()."
     text = f"Raise the DataLoader's num_workers from {loader.workers} to {workers}"
     if workers == needed:
-        return Advice(f"{text}; the free cores and RAM allow that.{pinning}", workers)
+        return Advice(f"{text}; the free cores and RAM allow that.{notes}", workers)
     # Without workers, the wait is at least the time that a batch takes to load.
     load_share = (loader.workers or tally.wait_fraction) / workers
     gain = 1 / max(load_share, 1 - tally.wait_fraction)
     text += f", for up to {gain:.1f} times the speed. It may take {needed} to keep up, but {reason}."
-    return Advice(f"{text} {_CHEAPER_SAMPLES}{pinning}", workers, limited_by)
+    return Advice(f"{text} {_CHEAPER_SAMPLES}{notes}", workers, limited_by)
 
 
 def _limits(loader: LoaderSettings, room: Room) -> list[tuple[int, str, str]]:

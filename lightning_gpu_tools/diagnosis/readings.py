@@ -46,6 +46,7 @@ class LoaderSettings(NamedTuple):
     persistent_workers: bool
     pin_memory: bool
     batch_bytes: int
+    iterable: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_gpu_tools.figures import format_duration, rounded
 from lightning_gpu_tools.notices import counted
@@ -26,6 +26,10 @@ class Plan:
     max_epochs: float = math.inf
     max_steps: float = math.inf
     time_allowed_sec: float | None = None
+    # These three let a fit outlast its time.
+    stops_at_epoch_end: bool = False
+    min_epochs: int = 0
+    min_steps: int = 0
     validation_batches: float = 0
     validate_every_batches: float | None = None
     validate_every_epochs: int | None = 1  # None: the batches are counted across epochs
@@ -60,7 +64,7 @@ def forecast(plan: Plan, pace: Pace, queued_sec: float = 0.0) -> Forecast | None
         # A loader without a length shows it once it has run out.
         earlier_batches = plan.batches_in_all - plan.batches_in_epoch
         plan = replace(plan, batches_per_epoch=max(round(earlier_batches / plan.epoch), plan.batches_in_epoch, 1))
-    allowed_sec = math.inf if plan.time_allowed_sec is None else max(0.0, plan.time_allowed_sec)
+    allowed_sec = _seconds_until_stopped(plan, pace)
     batches = _batches_left(plan)
     if math.isinf(batches):
         return None if math.isinf(allowed_sec) else Forecast(allowed_sec, cut_short=True)
@@ -79,6 +83,26 @@ def forecast(plan: Plan, pace: Pace, queued_sec: float = 0.0) -> Forecast | None
     needed_sec += max(0, epoch_ends - plan.epoch_finished) * pace.between_epochs_sec
     needed_sec += epoch_ends * pace.checkpoint_sec_per_epoch
     return Forecast(min(needed_sec, allowed_sec), batches, validations, validation_sec, allowed_sec < needed_sec)
+
+
+def _seconds_until_stopped(plan: Plan, pace: Pace) -> float:
+    if plan.time_allowed_sec is None:
+        return math.inf
+
+    def seconds_to(**limit: Any) -> float:
+        rest = forecast(replace(plan, time_allowed_sec=None, **limit), pace)
+        return 0.0 if rest is None else rest.seconds
+
+    allowed_sec = max(0.0, plan.time_allowed_sec)
+    if plan.stops_at_epoch_end:
+        this_epoch_sec = seconds_to(max_epochs=plan.epoch + 1)
+        if (epoch_sec := seconds_to(max_epochs=plan.epoch + 2) - this_epoch_sec) > 0:
+            allowed_sec = this_epoch_sec + max(0, math.ceil((allowed_sec - this_epoch_sec) / epoch_sec)) * epoch_sec
+    if plan.min_epochs > plan.epoch:
+        allowed_sec = max(allowed_sec, seconds_to(max_epochs=plan.min_epochs))
+    if plan.min_steps > plan.global_step:
+        allowed_sec = max(allowed_sec, seconds_to(max_steps=plan.min_steps))
+    return allowed_sec
 
 
 def describe(forecast: Forecast, pace: Pace) -> str:

@@ -102,6 +102,10 @@ class Accelerator:
         """Start copying a tensor on this device to the host."""
         return Readback(tensor, self.timeline)
 
+    def is_capturing(self) -> bool:
+        """Whether a CUDA graph is being recorded, which an event's query would break."""
+        return self.has("is_current_stream_capturing") and bool(self.module.is_current_stream_capturing())
+
     def synchronize(self) -> None:
         if not self.is_cpu:
             self.module.synchronize(self.device)

@@ -36,11 +36,13 @@ class BatchCounter:
         self._loaders: Any = None
         self._reusable: Counts | None = None
         self._declared_size: int | None = None
+        self._may_be_zipped = True
         self._doubted_samples = self._doubted_tokens = False
 
     def begin_epoch(self, loaders: Any, epoch_batches: float) -> None:
         self._loaders, self._reusable = loaders, None
         declared = getattr(loaders, "batch_size", None)
+        declared = declared or getattr(getattr(loaders, "batch_sampler", None), "batch_size", None)
         self._declared_size = declared if isinstance(declared, int) and epoch_batches > 1 else None
 
     def count(self, batch: Any) -> Counts:
@@ -60,9 +62,12 @@ class BatchCounter:
     def count_samples(self, batch: Any) -> int | None:
         if self._batch_size_fn is not None:
             return int(self._batch_size_fn(batch))
+        if self._declared_size is not None:  # which tells ((x1, x2), (y1, y2)) from two zipped samples
+            self._may_be_zipped = batches.count_samples(batch, may_be_zipped=False).samples != self._declared_size
+            self._may_be_zipped |= batches.count_samples(batch).samples == self._declared_size
         total, doubt = 0, None
         for part in [batch] if isinstance(self._loaders, DataLoader) else batches.by_loader(batch, self._loaders):
-            samples, doubtful = batches.count_samples(part)
+            samples, doubtful = batches.count_samples(part, may_be_zipped=self._may_be_zipped)
             if samples is None:
                 self._say_once("found no tensor to count samples by. Pass batch_size_fn to get samples a second.")
                 return None

@@ -1,6 +1,6 @@
 """Decides which batches have their FLOPs counted, and knows the FLOPs of the others from them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from torch import nn
@@ -34,7 +34,8 @@ class FlopWatch:
         self._trainable: list[bool] = []
         # By the optimizer steps that a batch makes: under manual optimization they tell what it did.
         self._models: dict[int, FlopModel] = {}
-        self._counts = self._batches = 0
+        self._kinds_at: defaultdict[int, set[int]] = defaultdict(set)  # by a batch's position within its step
+        self._counts = self._batches = self._position = 0
         self._next_step, self._next_spot_check = warm_up_steps + 1, _FIRST_SPOT_CHECK_BATCH
         self._doubts: set[str] = set()
 
@@ -65,14 +66,16 @@ class FlopWatch:
         self.count = FlopCount()
         return True
 
-    def end_batch(self, shapes: Shapes, optimizer_steps: int) -> FlopModel:
+    def end_batch(self, shapes: Shapes, optimizer_steps: int, ends_step: bool) -> FlopModel:
         """Returns what will know this batch's FLOPs. It is asked later, when it may have seen more."""
         if (model := self._models.get(optimizer_steps)) is None:
             model = self._models[optimizer_steps] = FlopModel()
+        self._kinds_at[self._position].add(optimizer_steps)
+        self._position = 0 if ends_step else self._position + 1
         if self.count is not None:
             count, self.count = self.count, None
             # A replayed CUDA graph shows nothing, where its recording showed all.
-            if count.flops or not model.predict(shapes) or not count.compiled:
+            if not (count.compiled and model.is_sure_of(shapes) and count.flops < (model.predict(shapes) or 0) / 2):
                 model.add(shapes, count.flops)
             if count.flops:
                 self.precision = Counter(count.by_precision).most_common(1)[0][0]
@@ -82,10 +85,11 @@ class FlopWatch:
     def _needs_count(self, shapes: Shapes) -> bool:
         if self._counts >= _MOST_COUNTS:
             return False
-        for model in self._models.values():
-            if not model.is_sure_of(shapes) or (model.irregular and self._counts < _COUNTS_IF_IRREGULAR):
+        for kind in self._kinds_at.get(self._position) or self._kinds_at.get(self._position - 1) or (0,):
+            model = self._models.get(kind)
+            if not model or not model.is_sure_of(shapes) or (model.irregular and self._counts < _COUNTS_IF_IRREGULAR):
                 return True
-        return not self._models
+        return False
 
     def _forget_if_layers_were_frozen_or_thawed(self) -> None:
         if (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:

@@ -22,6 +22,7 @@ from lightning_gpu_tools.trainer.session import Member, Session
 _EARLY_FORECAST_STEPS = {6, 8, 12, 16, 24, 32, 64, 128, 256, 512}
 # Each value costs a logger about 50 us, which short steps would feel. So a step's parts wait for this much training.
 _PARTS_INTERVAL_SEC = 1.0
+_IMPOSSIBLE_MFU = 1.1  # a card may boost past its rated clock
 
 
 class Meter(Member):
@@ -42,7 +43,7 @@ class Meter(Member):
         self._is_warm, self._parts_due_sec, self._checkpoints_sec = False, 0.0, 0.0
         # On rank 0, for each rank: the latest that held a step, and the sum of all.
         self._queued, self._recent, self._whole_fit = ([Tally()] * session.exchange.size for _ in range(3))
-        session.meter_counts_samples = True
+        session.meter = self
 
     def start_training(self) -> None:
         self._judge = SpeedJudge(self)
@@ -118,6 +119,8 @@ class Meter(Member):
         if peaks_tflops[0] is not None and None in peaks_tflops and all(rank.flops for rank in self._whole_fit):
             self.say_once(f"the peak of rank {peaks_tflops.index(None)}'s device is not known, so MFU is left out.")
         figures: dict[str, float | None] = {**throughput.rates(self._recent, peaks_tflops)}
+        if (figures.get("mfu") or 0) > _IMPOSSIBLE_MFU:
+            self.say_once("MFU is over 100%, so the peak is too low, or flops_per_batch too high.")
         figures["global_batch_size"] = throughput.global_batch_size(self._queued)
         if final:
             figures["eta_sec"] = 0.0 if self._log.timed.steps else None

@@ -53,7 +53,7 @@ class Monitor(Member):
         if not any(peer.gpu_uuid for peer in self.session.peers):
             reason = "this run uses no GPU" if accelerator.is_cpu else f"NVML can't read {accelerator.device}"
             self.say_once(f"{reason}, so only the host's memory is logged.")
-        elif not self.session.meter_counts_samples and not internals.step_fetches_own_batches(self.trainer):
+        elif self.session.meter is None and not internals.step_fetches_own_batches(self.trainer):
             self._counter = BatchCounter(accelerator, lambda _: None)
         if self._node_watch:
             self._node_watch.start_training()
@@ -69,7 +69,8 @@ class Monitor(Member):
         self._has_seen_batch = True
 
     def read(self, final: bool) -> Any:
-        samples = None if self.session.uncounted_batches else self.session.samples
+        meter = self.session.meter
+        samples = None if self.session.uncounted_batches or (meter and meter.failed) else self.session.samples
         reading = {"torch": self._allocator.take(), "samples": samples}
         if self._node_watch is None:
             return reading
@@ -100,6 +101,8 @@ class Monitor(Member):
         summarised = len(self._histories) > MOST_GPUS_LOGGED_APART
         metrics = metric_keys.of_hosts(self._hosts, summarised=summarised)
         metrics |= metric_keys.of_gpus(gpus, summarised=summarised)
+        if not final and internals.may_be_last_step(self.trainer):  # a step has one value, and the last is the whole
+            energy.pop("energy/total_wh", None)
         self._repeated = {key: value for key, value in metrics.items() if key.endswith(_AT_EVERY_LOGGING_STEP)}
         return metrics | energy
 

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_gpu_tools.errors import GPUToolsError
-from lightning_gpu_tools.hardware import peaks, tf32
+from lightning_gpu_tools.hardware import peak_table, peaks, tf32
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.probing.flop_count import PRECISION_NAMES
 
@@ -36,8 +36,10 @@ def peak_tflops(
         say(f"MFU is left out. {error}")
         return None
     if peak is None:
-        measure = f"Run `lightning-gpu-tools bench --device {accelerator.device}` once to measure it, or pass"
-        remedy = "Pass" if precision == "fp64" else measure
+        command = f"lightning-gpu-tools bench --device {accelerator.device} --dtypes {precision}"
+        remedy = "Pass" if precision == "fp64" else f"Run `{command}` once to measure it, or pass"
+        if precision == "bf16" and peak_table.card_named(name):
+            remedy = f"This card only emulates bf16, and is much faster in fp16. {remedy}"
         say(f"the {precision} peak of {name} is not known, so MFU is left out. {remedy} peak_tflops.")
         return None
     say(f"MFU is a share of {peak.tflops:.4g} TFLOP/s, the dense {peak.precision} peak of {name} ({peak.source}).")

@@ -68,7 +68,8 @@ class SpeedJudge:
         gpus = [gpu for each in whole for gpu in each["gpus"]]
         busy = [] if None in gpus else [Busy(*fields) for fields in gpus]
         mfu = throughput.rates(tallies, peaks_tflops).get("mfu")
-        return bottleneck.device_or_host_bound(tallies, busy, mfu, on_cpu=on_cpu)
+        in_16_bits = "16" in str(self._trainer.precision)
+        return bottleneck.device_or_host_bound(tallies, busy, mfu, on_cpu=on_cpu, in_16_bits=in_16_bits)
 
     def _take_busy_gpus(self, *, sample_now: bool = False) -> list[Busy | None]:
         if self._subscription is None:

@@ -103,7 +103,8 @@ class StepLog:
         elif self._given_flops is not None:
             self._batches.append((counts, self._given_flops))
         else:
-            self._batches.append((counts, self.flops.end_batch(counts.shapes, optimizer_steps * self._manual)))
+            model = self.flops.end_batch(counts.shapes, optimizer_steps * self._manual, bool(optimizer_steps))
+            self._batches.append((counts, model))
         if optimizer_steps:
             self._end_step()
         elif len(self._batches) > _MOST_BATCHES_IN_A_STEP:  # or the clock's marks would pile up for ever

@@ -24,7 +24,7 @@ class StepParts:
         self.active = False
         self.count: FlopCount | None = None
         self.most_idle_sec: dict[Phase, float] = {}
-        self._clock, self._attempt = clock, member.attempt
+        self._clock, self._attempt, self._accelerator = clock, member.attempt, member.session.accelerator
         self._enclosing: list[tuple[Phase, bool]] = []  # each with whether the part within entered the count
         self._entered_at_sec = 0.0
         self._bare_steps, self._bare_tokens = 0, list[int | None]()
@@ -62,6 +62,8 @@ class StepParts:
         self._attempt(self._change_to, phase)
 
     def _change_to(self, phase: Phase) -> None:
+        if self._accelerator.is_capturing():
+            return
         left, since_sec, self._entered_at_sec = self._clock.phase, self._entered_at_sec, time.perf_counter()
         if not self._clock.device_is_behind():
             self.most_idle_sec[left] = self.most_idle_sec.get(left, 0.0) + self._entered_at_sec - since_sec

@@ -5,11 +5,13 @@ torch's ``FlopCounterMode`` won't do: it decomposes operators, which changes gra
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode
+from torch.utils._pytree import tree_leaves
 
 from lightning_gpu_tools.hardware import tf32
 from lightning_gpu_tools.probing.flop_formulas import flops_of
@@ -21,6 +23,8 @@ PRECISION_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16:
 _KNOWN_NAMESPACES = {"aten", "prim", "prims", "profiler", "inductor", "fsdp", "symm_mem", "_dtensor", "streams"}
 # What a kernel that torch doesn't see has to do for its result.
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "zeros", "zeros_like", "new_zeros", "lift_fresh"}
+# These are built of other operators, and are seen whole only where they can't be taken apart.
+_COMPOSITES = {"matmul", "matmul_backward", "einsum", "scaled_dot_product_attention"}
 # Under any dispatch mode, torch differentiates these by other formulas, which are slower or round differently.
 _MODE_SHY = {"prod.default", "prod.dim_int", "cumprod.default", "masked_fill.Tensor", "masked_fill_.Tensor"}
 _MODE_SHY |= {"cumprod_.default", "_linalg_det.default"}
@@ -34,7 +38,10 @@ def compiled_graphs() -> int:
 
 def can_count() -> bool:
     """In older releases, compiled code that meets a dispatch mode falls back to eager for good."""
-    return torch.__version__ >= "2.13" or not compiled_graphs()
+    if torch.__version__ >= "2.13":
+        return True
+    backends = torch._dynamo.eval_frame.cached_backends.values()  # of each torch.compile, before its first call
+    return not compiled_graphs() and not any(backends)
 
 
 class FlopCount(TorchDispatchMode):
@@ -78,6 +85,10 @@ class FlopCount(TorchDispatchMode):
         if "DTensor" in kinds:  # it comes back as the operators on this rank's shards
             return NotImplemented
         self._hide_from_shy_backward()
+        if not kinds and torch.is_inference_mode_enabled() and _can_take_apart(func, args):
+            # Elsewhere autograd has done this already. It is the very kernel that torch would run next.
+            with torch.overrides.enable_reentrant_dispatch(), self:
+                return func._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
         result = func(*args, **kwargs or {})
         if not self.paused and "FakeTensor" not in kinds:
             try:
@@ -96,7 +107,8 @@ class FlopCount(TorchDispatchMode):
         self.compiled |= function == "CompiledFunctionBackward"
         flops = flops_of(func, args, kwargs, result)
         if flops is None:
-            if func.namespace not in _KNOWN_NAMESPACES and "c10d" not in func.namespace:
+            is_foreign = func.namespace not in _KNOWN_NAMESPACES and "c10d" not in func.namespace
+            if is_foreign or func.overloadpacket.__name__ in _COMPOSITES:
                 self._unknown_operators.add(str(func.overloadpacket))
             elif func.__name__ in _MODE_SHY:
                 self._shy_result = result if isinstance(result, Tensor) else result[0]
@@ -120,6 +132,26 @@ class FlopCount(TorchDispatchMode):
     def _step_aside(self, _: Any) -> None:
         if _get_current_dispatch_mode() is self:
             _pop_mode()  # for this node alone: autograd restores the thread's state after each
+
+
+if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # older releases want a rule for each, or raise
+    for _operator in torch._ops._higher_order_ops.values():
+        _operator.py_impl(FlopCount)(lambda _, *args, _operator=_operator, **kwargs: _operator(*args, **kwargs))
+
+
+def _can_take_apart(func: Any, args: Sequence[Any]) -> bool:
+    if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten" or func.is_view:
+        return False
+    name, tensors = func.name(), [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+    if not tensors or any(each.layout != torch.strided or each.is_nested for each in tensors):
+        return False
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    own_kernels = (_C._dispatch_key_for_device(tensors[0].device.type), "CompositeExplicitAutograd")
+    return (
+        _C._dispatch_has_kernel(name)
+        and has_kernel("CompositeImplicitAutograd")
+        and not any(map(has_kernel, own_kernels))
+    )
 
 
 def _is_third_party(node: Any) -> bool:

@@ -96,6 +96,9 @@ _ATEN: dict[str, Formula] = {
     "mkldnn_rnn_layer": lambda args, _: _recurrent(args[0], args[1:3]),
     "mkldnn_rnn_layer_backward": lambda args, _: 2 * _recurrent(args[0], args[1:3]),
     "_trilinear": _trilinear,
+    # For nested tensors, and on MPS, this is not taken apart.
+    "linear": lambda args, _: 2 * args[0].numel() * args[1].shape[0],
+    "linear_backward": lambda args, _: 2 * args[0].numel() * args[2].shape[0] * sum(args[3][:2]),
     **dict.fromkeys(("_transformer_encoder_layer_fwd", "_native_multi_head_attention"), _encoder_layer),
 }
 

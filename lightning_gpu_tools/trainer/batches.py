@@ -37,12 +37,12 @@ def shapes(batch: Any) -> Shapes:
     return tuple(found)
 
 
-def count_samples(batch: Any) -> SampleCount:
+def count_samples(batch: Any, *, may_be_zipped: bool = True) -> SampleCount:
     if isinstance(offsets := _field(batch, "cu_seq_lens_q"), Tensor):  # sequences packed into one row
         return SampleCount(len(offsets) - 1)
     if isinstance(input_ids := _field(batch, "input_ids"), Tensor) and input_ids.ndim > 1:
         return SampleCount(input_ids.size(0))
-    if _is_zipped(batch):
+    if may_be_zipped and _is_zipped(batch):
         return SampleCount(len(batch[0]))
     lengths = list(_lengths(batch, 0))
     if not lengths:
@@ -108,12 +108,21 @@ def _is_zipped(batch: Any) -> bool:
     return type(batch[0]) is tuple or (isinstance(batch[0][0], Tensor) and isinstance(batch[-1][0], Mapping))
 
 
+def _are_loose_images(part: Any) -> bool:
+    """Images of different sizes, whose first dimension is their channels."""
+    if not isinstance(part, list | tuple) or not all(isinstance(each, Tensor) and each.ndim == 3 for each in part):
+        return False
+    return {each.size(0) for each in part} in ({1}, {3}) and len({each.shape for each in part}) > 1
+
+
 def _lengths(batch: Any, depth: int) -> Iterator[int]:
     if isinstance(batch, Tensor):
         if batch.ndim:
             yield batch.size(0)
     elif (length := _own_length(batch)) is not None:
         yield length
+    elif depth and _are_loose_images(batch):
+        yield len(batch)
     elif depth < _DEEPEST:
         for _, part in _named_parts(batch):
             yield from _lengths(part, depth + 1)

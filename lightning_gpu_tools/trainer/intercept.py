@@ -43,6 +43,16 @@ class _Intercepted(_Wrapper):
         return result
 
 
+class _AskedFor(_Wrapper):
+    argument: object
+    action: Action
+
+    def __call__(self, argument: object) -> Any:
+        if argument == self.argument:
+            self.action()
+        return self.__wrapped__(argument)
+
+
 class _Enclosed(_Wrapper):
     bracket: Bracket
     label: Any
@@ -63,6 +73,12 @@ def intercept(
     """Wrap ``owner.name`` on this one object, until ``cleanup`` is closed."""
     wrapper = _Intercepted(cleanup, owner, name)
     wrapper.before, wrapper.after = before, after
+
+
+def when_asked_for(cleanup: ExitStack, owner: object, name: str, argument: object, action: Action) -> None:
+    """The same, before a call with this one argument."""
+    wrapper = _AskedFor(cleanup, owner, name)
+    wrapper.argument, wrapper.action = argument, action
 
 
 def enclose(cleanup: ExitStack, owner: object, name: str, bracket: Bracket, label: Any) -> None:

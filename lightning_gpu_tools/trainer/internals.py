@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.phases import Phase
 from lightning_gpu_tools.diagnosis.time_left import Plan
-from lightning_gpu_tools.trainer.intercept import Action, Bracket, enclose, intercept
+from lightning_gpu_tools.trainer.intercept import Action, Bracket, enclose, intercept, when_asked_for
 
 
 def is_a(instance: object, *class_names: str) -> bool:
@@ -42,6 +42,10 @@ def is_logging_step(trainer: Any) -> bool:
     interval = trainer.log_every_n_steps
     due = trainer.fast_dev_run or (interval and (steps_logged(trainer) + 1) % interval == 0)
     return bool(due) and not is_accumulating(trainer)
+
+
+def may_be_last_step(trainer: Trainer) -> bool:
+    return trainer.is_last_batch or trainer.should_stop or trainer.fit_loop.epoch_loop._is_training_done
 
 
 def step_fetches_own_batches(trainer: Trainer, step: str = "training_step") -> bool:
@@ -89,6 +93,9 @@ def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
         max_epochs=math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0,
         max_steps=math.inf if trainer.max_steps == -1 else trainer.max_steps,
         time_allowed_sec=timer.time_remaining() if timer else None,
+        stops_at_epoch_end=bool(timer) and timer._interval == "epoch",
+        min_epochs=trainer.min_epochs or 0,
+        min_steps=trainer.min_steps or 0,
         validation_batches=sum(trainer.num_val_batches) if validates else 0,
         validate_every_batches=trainer.val_check_batch if validates else None,
         validate_every_epochs=trainer.check_val_every_n_epoch,
@@ -106,6 +113,11 @@ def follow_phases(cleanup: ExitStack, trainer: Trainer, signal: Callable[[Phase]
     intercept(cleanup, loop, "on_run_start", before=at[Phase.FIRST_BATCH], after=at[Phase.EPOCH_START])
     intercept(cleanup, loop, "_on_before_fetch", before=at[Phase.DATA])
     intercept(cleanup, trainer._logger_connector, "on_batch_start", before=at[Phase.WORK])
+    # This hook is for augmenting on the device, which is work and no wait.
+    selector, hook = trainer._data_connector._datahook_selector, "on_after_batch_transfer"
+    owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore[attr-defined]
+    if any(not getattr(getattr(each, hook), "__qualname__", "").startswith("DataHooks.") for each in owners):
+        when_asked_for(cleanup, selector, "get_instance", hook, at[Phase.WORK])
     intercept(cleanup, loop.val_loop, "run", before=at[Phase.VALIDATION])
     intercept(cleanup, trainer._checkpoint_connector, "dump_checkpoint", before=at[Phase.BATCH_CHECKPOINT])
     intercept(cleanup, loop, "run", after=at[Phase.EPOCH_END])

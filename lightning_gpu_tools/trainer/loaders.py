@@ -126,7 +126,8 @@ def settings(loaders: list[Any], batch: Any) -> LoaderSettings | None:
         return None
     loader = min(loaders, key=lambda each: each.num_workers)
     prefetch_factor, size_bytes = loader.prefetch_factor or 2, batches.tensor_bytes(batch)
-    return LoaderSettings(loader.num_workers, prefetch_factor, loader.persistent_workers, loader.pin_memory, size_bytes)
+    options = loader.persistent_workers, loader.pin_memory, size_bytes, isinstance(loader.dataset, IterableDataset)
+    return LoaderSettings(loader.num_workers, prefetch_factor, *options)
 
 
 def _is_read_only(owner: object, name: str) -> bool:

@@ -97,7 +97,7 @@ class Session:
 
     Attributes:
         samples: That this rank has trained on, without those of its `uncounted_batches`.
-        meter_counts_samples: If not, a member that needs `samples` counts them.
+        meter: The member that counts those. Without one, a member that needs them counts them.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -111,7 +111,7 @@ class Session:
         self.node_peers = [peer for peer in self.peers if peer.node == me.node]
         self.epoch_finished = self.has_trained = False
         self.samples = self.uncounted_batches = 0
-        self.meter_counts_samples = False
+        self.meter: Member | None = None
         self._clock: StepClock | None = None
         self._publisher = Publisher(trainer)
         self._unreported_batches = self._missed_a_report = False
