@@ -44,9 +44,9 @@ def test_the_example_runs_from_yaml_and_shows_up_in_tensorboard(tmp_path, ranks)
     ours |= {f"host/memory_{name}_mib" for name in ("used", "free", "limit")}
     ours |= {f"host/shared_memory_{name}_mib" for name in ("used", "limit")}
     ours |= {"nan_guard/skipped_steps", "batch_size/chosen"}
-    assert {
-        key for key in scalars if not key.startswith(("gpu/", "energy/", "loss/", "epoch", "throughput/mfu"))
-    } == ours
+    assert list(scalars.pop("time/checkpoint_sec")) == [24]
+    others = ("gpu/", "energy/", "loss/", "epoch", "throughput/mfu")
+    assert {key for key in scalars if not key.startswith(others)} == ours
     assert sum(key.startswith("gpu/") for key in scalars) == (12 * ranks if on_gpu else 0)
     assert list(scalars["loss/train"]) == [9, 19]
     assert all({9, 24} <= set(scalars[key]) <= {9, 19, 24} for key in ours)

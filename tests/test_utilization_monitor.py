@@ -109,6 +109,12 @@ def test_a_value_covers_the_whole_interval(gpu, machine):
     assert 150 < logger.values("gpu/0/power_w")[0] < 250
 
 
+def test_the_first_value_is_not_the_instant_before_training(gpu, machine):
+    start = AtBatch(0, lambda _: (machine.set(0, power_mw=300_000), time.sleep(0.2)))
+    logger = fit(gpu, Regressor(), [GPUUtilizationMonitor(interval_sec=60), start]).logger
+    assert logger.values("gpu/0/power_w")[0] > 250
+
+
 def test_without_a_gpu_it_logs_the_host_and_says_so_once(said):
     monitor, logger = monitored(CPU(), Regressor(), max_epochs=2)
     assert {key.split("/")[0] for key in logger.series} == {"host", "train_loss", "epoch"}
@@ -166,11 +172,11 @@ def test_without_nvml_it_logs_the_host_and_says_why(gpu, machine):
 
 
 def test_a_driver_call_that_hangs_does_not_hang_the_run(gpu, machine):
-    hang = AtBatch(1, lambda _: (machine.set(0, fault="hang"), time.sleep(0.2)))
+    hang = AtBatch(4, lambda _: (machine.set(0, fault="hang"), time.sleep(0.2)))
     with pytest.warns(UserWarning, match="does not return"):
-        monitor, logger = monitored(gpu, Regressor(), hang, AtBatch(5, lambda _: time.sleep(2.2)))
+        monitor, logger = monitored(gpu, Regressor(), hang, AtBatch(9, lambda _: time.sleep(2.2)))
     assert codes(monitor) == ["gpu-unreadable"]
-    assert logger.steps("gpu/0/power_w") == [3]
+    assert logger.steps("gpu/0/power_w") == [3, 7]
     assert logger.steps("host/memory_used_mib") == [3, 7, 11, 15]
     machine.set(0, fault=None)
     for thread in threading.enumerate():

@@ -11,9 +11,11 @@ import psutil
 
 from lightning_gpu_tools.diagnosis.readings import Capacity, HostReading
 from lightning_gpu_tools.hardware import cgroups
+from lightning_gpu_tools.sizes import MiB
 
 # Walking page tables takes about 10 ms for each GiB of each process: keep that to a fiftieth of a core.
 _REST_FACTOR = 50
+_NOTICEABLE_BYTES, _STALE_SEC = 16 * MiB, 10.0
 _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     2: ("memory.max", "memory.current", ""),
@@ -21,17 +23,24 @@ _CGROUP_FILES = {
 
 
 class HostWatch:
-    """Reads the limits each time, and the job's own size as often as that is cheap."""
+    """Reads the limits each time. The job's own size costs more, so it is read when it may have changed."""
 
     def __init__(self) -> None:
-        self._job_bytes, self._job_due_sec = 0, 0.0
+        self._job_bytes = self._free_bytes = 0
+        self._rested_at_sec = self._stale_at_sec = 0.0
 
     def read(self, pids: Iterable[int]) -> HostReading:
-        if time.monotonic() >= self._job_due_sec:
+        ram, now_sec = ram_capacity(), time.monotonic()
+        has_moved = abs(ram.free_bytes - self._free_bytes) > _NOTICEABLE_BYTES or now_sec >= self._stale_at_sec
+        if has_moved and now_sec >= self._rested_at_sec:
             cpu_before_sec = time.thread_time()  # the wall time is mostly waits for the GIL
-            self._job_bytes = job_bytes(pids)
-            self._job_due_sec = time.monotonic() + (time.thread_time() - cpu_before_sec) * _REST_FACTOR
-        return HostReading(self._job_bytes, ram_capacity(), shared_memory_capacity())
+            self._job_bytes, self._free_bytes, self._stale_at_sec = (
+                job_bytes(pids),
+                ram.free_bytes,
+                now_sec + _STALE_SEC,
+            )
+            self._rested_at_sec = time.monotonic() + (time.thread_time() - cpu_before_sec) * _REST_FACTOR
+        return HostReading(self._job_bytes, ram, shared_memory_capacity())
 
 
 def job_bytes(pids: Iterable[int]) -> int:

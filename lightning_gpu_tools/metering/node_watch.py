@@ -25,7 +25,7 @@ class NodeWatch:
         self._node, self._pids = member.trainer.node_rank, [peer.pid for peer in member.session.node_peers]
         self._host_before: HostReading | None = None
         self._pressures: dict[str, Finding] = {}
-        self._sent_pressures = 0
+        self._sent_pressures, self._has_reported = 0, False
         self._own_host_watch = HostWatch()
         uuids = {peer.gpu_uuid for peer in member.session.node_peers if peer.gpu_uuid}
         self._recent = self._sampler.subscribe(interval_sec, uuids=uuids, host_pids=self._pids, on_host=self._check)
@@ -52,8 +52,9 @@ class NodeWatch:
 
     def read(self, final: bool) -> dict[str, Any]:
         """Empty if no sample has come since the last call, and so the last values stand."""
-        if final:
+        if final or not self._has_reported:  # or the first window might hold only the instant before training
             self._sampler.sample_now()
+        self._has_reported = True
         window, uuids = self._recent.take(), self._recent.uuids
         gpus, host = [gpu for gpu in window.gpus.values() if gpu.uuid in uuids], window.host
         if window.samples:
