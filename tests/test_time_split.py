@@ -77,12 +77,15 @@ def test_a_step_is_split_into_its_parts(device, kind):
 def test_no_event_is_touched_while_the_user_captures_a_graph(gpu, machine, monkeypatch):
     class Capturing(ManualParts):
         def training_step(self, batch, batch_idx):
+            capturing.append(True)
             with monkeypatch.context() as patch:
-                patch.setattr(simgpu.device, "is_current_stream_capturing", lambda: True, raising=False)
                 for name in ("mark", "reached"):
                     patch.setattr(EventTimeline, name, None)
                 super().training_step(batch, batch_idx)
+            capturing.clear()
 
+    capturing = []
+    monkeypatch.setattr(simgpu.device, "is_current_stream_capturing", lambda: bool(capturing), raising=False)
     logger = fit(gpu, Capturing(gpu), [ThroughputMeter()], limit_train_batches=8).logger
     assert logger.values("time/forward_ms")[-1] == pytest.approx(70, abs=8)
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -94,6 +95,8 @@ class Accelerator:
         has_events = not self.is_cpu and self.has("Event", "current_stream")
         self.timeline: Timeline = EventTimeline(device) if has_events else HostTimeline()
         self.times_own_work = self.is_cpu or has_events
+        # Whether a CUDA graph is being recorded, which an event's query would break.
+        self.is_capturing: Callable[[], bool] = getattr(self.module, "is_current_stream_capturing", lambda: False)
 
     def has(self, *functions: str) -> bool:
         return all(hasattr(self.module, function) for function in functions)
@@ -101,10 +104,6 @@ class Accelerator:
     def read_later(self, tensor: Tensor) -> Readback:
         """Start copying a tensor on this device to the host."""
         return Readback(tensor, self.timeline)
-
-    def is_capturing(self) -> bool:
-        """Whether a CUDA graph is being recorded, which an event's query would break."""
-        return self.has("is_current_stream_capturing") and bool(self.module.is_current_stream_capturing())
 
     def synchronize(self) -> None:
         if not self.is_cpu:

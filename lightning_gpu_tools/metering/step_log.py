@@ -22,7 +22,7 @@ FlopsPerBatch = float | Callable[[Any], float]
 WARM_UP_STEPS = 3
 _MOST_BATCHES_IN_A_STEP = 10_000
 # Splitting a step takes six more marks. Where steps are short, one in a few stands for all.
-_SHORT_STEP_SEC, _SPLIT_ONE_IN = 0.02, 7
+_SHORT_STEP_SEC, _SPLIT_ONE_IN = 0.02, 13
 
 
 class _Step(NamedTuple):
