@@ -54,7 +54,7 @@ def measure(device: str, loader_sec: float) -> tuple[float, float, float]:
         options = {"logger": CSVLogger(folder, name="", version=""), "log_every_n_steps": LOG_EVERY_STEPS}
         common.quiet_trainer(device, max_epochs=1, callbacks=[ThroughputMeter()], **options).fit(model, loader)
         lines = Path(folder, "metrics.csv").read_text().splitlines()
-    rows = [row for row in DictReader(lines) if int(row["step"]) >= LOG_EVERY_STEPS]
+    rows = [row for row in DictReader(lines) if int(row["step"]) >= LOG_EVERY_STEPS and row["throughput/step_time_ms"]]
     return (
         (model.stamps_sec[1] - model.stamps_sec[0]) / (STEPS - LOG_EVERY_STEPS),
         statistics.harmonic_mean(float(row["throughput/samples_per_sec"]) for row in rows),

@@ -81,6 +81,8 @@ def traces(trainer):
     for owner in (*owners, loop, loop.val_loop, *model.modules(), *trainer.optimizers):
         found += [name for name, value in vars(owner).items() if callable(value) and hasattr(type(owner), name)]
         found += [name for name, value in vars(owner).items() if name.endswith("_hooks") and value]
+    for callback in trainer.callbacks:
+        found += [name for name in vars(callback) if name.startswith("on_") and hasattr(type(callback), name)]
     return found
 
 
@@ -91,6 +93,20 @@ def test_it_leaves_no_thread_hook_or_wrapper(device, callbacks, assert_worked):
     assert trainer.callbacks == callbacks
     if device.name == "simgpu":
         assert simgpu.nvml_users() == 0
+
+
+def test_a_subclass_gets_every_hook_that_it_overrides_though_idle_ones_are_muted():
+    calls = []
+
+    class Counting(GPUParticipationChecker):
+        def on_after_backward(self, *args):
+            calls.append(super().on_after_backward(*args))
+
+        def on_train_batch_end(self, *args):
+            calls.append((super().on_train_batch_end(*args), self.on_before_zero_grad))
+
+    fit(CPU(), Regressor(), [ThroughputMeter(), Counting()])
+    assert calls == [None, (None, None)] * 16
 
 
 def test_it_pickles_before_during_and_after_a_fit(device, callbacks, assert_worked):

@@ -27,6 +27,11 @@ _MemberT = TypeVar("_MemberT", bound=Member)
 
 _STATE_VERSION = 1  # of what callbacks keep in checkpoints
 
+_HOOKS_OF_EVERY_STEP = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+)
+
 _sessions: dict[Trainer, Session] = {}  # of the runs in progress
 
 
@@ -61,6 +66,15 @@ class SessionCallback(Callback, _StandaloneCallback, ABC, Generic[_MemberT]):
         self._member = self._new_member(session)
         session.members.append(self._member)
         self._member.attempt(self._member.join)
+        if self in trainer.callbacks:  # type: ignore[attr-defined]
+            self._mute_idle_hooks()
+
+    def _mute_idle_hooks(self) -> None:
+        """Lightning spends about 4 us on each hook, even an empty one, and passes over one that is ``None``."""
+        idle = Callback if self._led_session else SessionCallback
+        for name in _HOOKS_OF_EVERY_STEP:
+            if getattr(type(self), name) is getattr(idle, name):
+                vars(self).setdefault(name, None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._led_session:
@@ -92,6 +106,7 @@ class SessionCallback(Callback, _StandaloneCallback, ABC, Generic[_MemberT]):
 
     def _leave(self) -> None:
         session, self._led_session, self._member = self._led_session, None, None
+        _unmute_hooks(vars(self))
         if session is not None:
             del _sessions[session.trainer]
             session.close()
@@ -107,4 +122,12 @@ class SessionCallback(Callback, _StandaloneCallback, ABC, Generic[_MemberT]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_member": None, "_led_session": None}
+        state = vars(self) | {"_member": None, "_led_session": None}
+        _unmute_hooks(state)
+        return state
+
+
+def _unmute_hooks(attributes: dict[str, Any]) -> None:
+    for name in _HOOKS_OF_EVERY_STEP:
+        if name in attributes and attributes[name] is None:
+            del attributes[name]
