@@ -64,7 +64,7 @@ def measure(device: str, loader_sec: float) -> tuple[float, float, float]:
 
 def main() -> None:
     device = common.parser(__doc__).parse_args().device
-    work_sec, *_ = measure(device, 0)
+    work_sec = min(measure(device, 0)[0] for _ in range(3))  # the first run of a process is slower
     print(common.describe_machine(device))
     print(f"A step is {work_sec * 1000:.1f} ms of work.")
     print(f"{'loader':>10}{'true samples/s':>16}{'meter':>9}{'error':>8}{'true data wait':>17}{'meter':>8}")
