@@ -1,7 +1,7 @@
 """ThroughputMeter's figures beside the truth, with a loader that is instant, slow but hidden, and too slow.
 
-The true rate is samples over the wall time between two waits for the device, many steps apart. The true data wait is
-the share by which the step is longer than with the instant loader.
+The true rate is samples over the wall time between two waits for the device, many steps apart. On a GPU, the true data
+wait is the share by which the step is longer than with the instant loader. On a CPU it is the loader's sleep.
 """
 
 import statistics
@@ -70,7 +70,10 @@ def main() -> None:
     print(f"{'loader':>10}{'true samples/s':>16}{'meter':>9}{'error':>8}{'true data wait':>17}{'meter':>8}")
     for loader_sec in (0, work_sec / 2, work_sec * 2):
         step_sec, rate, data_wait = measure(device, loader_sec)
-        true_rate, true_wait = BATCH_SIZE / step_sec, max(0, 1 - work_sec / step_sec)
+        true_rate, true_wait = (
+            BATCH_SIZE / step_sec,
+            loader_sec / step_sec if device == "cpu" else max(0, 1 - work_sec / step_sec),
+        )
         print(
             f"{loader_sec * 1000:>7.1f} ms{true_rate:>16.1f}{rate:>9.1f}{rate / true_rate - 1:>8.1%}"
             f"{true_wait:>17.1%}{data_wait:>8.1%}",

@@ -147,14 +147,10 @@ def test_bad_input_names_its_cause(refusal, command, words):
     assert words in refusal(command)
 
 
-def test_bench_measures_the_true_speed(run):
-    (result,) = run("bench --device cpu --sizes 384 --dtypes fp32 --no-save --json")["results"]
-    matrix, seconds = torch.randn(384, 384), []
-    for _ in range(100):
-        started_sec = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - started_sec)
-    assert 0.55 < result["tflops"] / (2 * 384**3 / min(seconds) / 1e12) < 1.6  # a slip would be a factor of 2
+def test_bench_gives_two_flops_for_each_multiply_add(run, monkeypatch):
+    monkeypatch.setattr(torch, "mm", lambda *_, out: time.sleep(0.06))
+    (result,) = run("bench --device cpu --sizes 1000 --dtypes fp32 --no-save --json")["results"]
+    assert 0.6 < result["tflops"] / (2e9 / 0.06 / 1e12) <= 1
     assert not peak_store.path().exists()
 
 

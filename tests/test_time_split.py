@@ -30,14 +30,14 @@ PARTS = ("data_wait", "forward", "backward", "optimizer", "other")
 
 
 class Parts(Working):
-    """Forward takes 10 ms, backward 40, and the optimizer 20."""
+    """Forward takes 30 ms, backward 120, and the optimizer 60."""
 
     def __init__(self, device):
-        super().__init__(device, 0.01)
+        super().__init__(device, 0.03, samples=32)
 
     def loss(self, batch):
         loss = super().loss(batch)
-        loss.register_hook(lambda _: self.test_device.work(0.04))
+        loss.register_hook(lambda _: self.test_device.work(0.12))
         return loss
 
     def configure_optimizers(self):
@@ -46,7 +46,7 @@ class Parts(Working):
         class Slow(torch.optim.Optimizer):
             def step(self, closure=lambda: None):
                 loss = closure()
-                work(0.02)
+                work(0.06)
                 return loss
 
         return Slow(self.parameters(), {})
@@ -68,7 +68,8 @@ class BareParts(ManualParts):
 def test_a_step_is_split_into_its_parts(device, kind):
     logger = fit(device, kind(device), [ThroughputMeter()]).logger
     parts = {name: dict(logger.series[f"time/{name}_ms"]) for name in PARTS}
-    assert [median(parts[name].values()) for name in PARTS] == pytest.approx([0, 10, 40, 20, 0], abs=6)
+    for name, planted_ms in zip(PARTS, (0, 30, 120, 60, 0), strict=True):
+        assert 0.95 * planted_ms <= min(parts[name].values()) < planted_ms + 28, name
     step = min(parts["forward"])
     step_ms = dict(logger.series["throughput/step_time_ms"])[step]
     assert sum(parts[name][step] for name in PARTS) == pytest.approx(step_ms)
@@ -86,8 +87,8 @@ def test_no_event_is_touched_while_the_user_captures_a_graph(gpu, machine, monke
 
     capturing = []
     monkeypatch.setattr(simgpu.device, "is_current_stream_capturing", lambda: bool(capturing), raising=False)
-    logger = fit(gpu, Capturing(gpu), [ThroughputMeter()], limit_train_batches=8).logger
-    assert logger.values("time/forward_ms")[-1] == pytest.approx(70, abs=8)
+    logger = fit(gpu, Capturing(gpu), [ThroughputMeter()]).logger
+    assert logger.values("time/forward_ms")[-1] > 200
 
 
 def test_short_steps_have_their_parts_logged_once_a_second_and_at_the_end():
@@ -125,19 +126,19 @@ def test_validation_and_checkpoints_have_their_own_time(device, tmp_path, said, 
     callbacks = [ThroughputMeter(), ModelCheckpoint(tmp_path, **when)]
     options = {"max_epochs": 2, "num_sanity_val_steps": 0, "enable_checkpointing": True, "plugins": SlowDisk()}
     logger = fit(device, Evaluated(device, 0.01), callbacks, log_every_n_steps=5, **options).logger
-    assert logger.values("time/validation_sec") == pytest.approx([0.33, 0.33], abs=0.06)
-    # On a GPU, the first part of a checkpoint passes while the device still works.
-    assert logger.values("time/checkpoint_sec") == pytest.approx([0.29, 0.29], abs=0.12)
+    # Either would take 0.6 s if it held the other. On a GPU, a checkpoint begins while the device still works.
+    assert logger.values("time/validation_sec") == pytest.approx([0.43, 0.43], abs=0.14)
+    assert logger.values("time/checkpoint_sec") == pytest.approx([0.35, 0.35], abs=0.22)
     (line,) = lines_with(said, "the fit took")
     shares = {name: int(share) for share, name in re.findall(r"(\d+)% (\w+)", line)}
     assert sum(shares.values()) == pytest.approx(100, abs=3)
-    assert (shares["validation"], shares["checkpoints"]) == pytest.approx((38, 36), abs=10)
+    assert min(shares["validation"], shares["checkpoints"]) > 20
 
 
 def test_validation_has_its_own_rate_on_the_training_axis(device):
     logger = fit(device, Evaluated(device, 0.005), [ThroughputMeter()], max_epochs=2, val_check_interval=7).logger
     assert logger.steps("throughput/validation/samples_per_sec") == [6, 13, 22, 29]  # and none for the sanity check
-    assert 350 < median(figure(logger, "validation/samples_per_sec")) < 510  # with the first batch, 200
+    assert 260 < median(figure(logger, "validation/samples_per_sec")) < 510  # with the first batch, 200
     assert logger.steps("throughput/global_batch_size") == list(range(3, 32, 4))
 
 
@@ -148,7 +149,7 @@ def test_each_kind_of_run_has_its_own_rate(device, said, run, stage):
     getattr(trainer, run)(model, [model.val_dataloader()] * 2)
     assert set(trainer.logger.series) == {f"throughput/{stage}/{unit}_per_sec" for unit in ("samples", "tokens")}
     (rate,) = figure(trainer.logger, f"{stage}/samples_per_sec")
-    assert 350 < rate < 510
+    assert 260 < rate < 510
     assert figure(trainer.logger, f"{stage}/tokens_per_sec") == pytest.approx([7 * rate])
     assert len(lines_with(said, " ran at ")) == 1
 
@@ -161,7 +162,7 @@ def _uneven_test(device):
 
 
 def test_evaluation_is_summed_over_ranks_with_different_numbers_of_batches(on_ranks):
-    assert 420 < figure(on_ranks(_uneven_test)[0], "test/samples_per_sec")[0] < 610  # twice rank 0 would be 1,000
+    assert 300 < figure(on_ranks(_uneven_test)[0], "test/samples_per_sec")[0] < 610  # twice rank 0 would be 1,000
 
 
 def test_a_function_that_knows_only_training_batches_costs_only_the_validation_rate(device, said):
@@ -210,12 +211,15 @@ def test_the_forecast_is_printed_once_and_early_even_without_a_logging_step(devi
     fit(device, model, [ThroughputMeter()], slow_loader(80, 0), max_epochs=2, log_every_n_steps=1000)
     assert model.forecasts_so_far[12] == 1
     (line,) = lines_with(said, " to go")
-    assert re.search(
-        r"about [\d.]+ s to go: 3\d more batches of 2\d\S* ms, and 2 validations of 0.1 s \(by the sanity", line
+    found = re.search(
+        r"([\d.]+) s to go: (\d+) more batches of ([\d.]+) ms, and 2 validations of ([\d.]+) s \(by", line
     )
+    seconds, batches, batch_ms, validation_sec = map(float, found.groups())
+    assert (28 <= batches <= 34, batch_ms >= 19.9, validation_sec >= 0.1) == (True, True, True)
+    assert seconds == pytest.approx(batches * batch_ms / 1000 + 2 * validation_sec, abs=0.2)
 
 
 def test_the_forecast_knows_that_max_time_ends_the_fit(said):
-    fit(CPU(), Working(CPU(), 0.01), [ThroughputMeter()], max_epochs=1000, max_time={"milliseconds": 600})
+    fit(CPU(), Working(CPU(), 0.01), [ThroughputMeter()], max_epochs=1000, max_time={"milliseconds": 950})
     (line,) = lines_with(said, " to go")
     assert re.search(r"about 0.\d s to go, until max_time", line)

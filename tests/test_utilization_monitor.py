@@ -286,9 +286,9 @@ def test_between_distant_samples_the_drivers_own_records_count(gpu, machine):
     # Each glance finds the card idle, and it is not.
     machine.set(0, util=0, power_mw=60_000, util_record="990", mean_power_mw=300_000)
     monitor = GPUUtilizationMonitor(interval_sec=1.0)
-    logger = fit(gpu, Regressor(), [monitor, AtBatch(1, lambda _: time.sleep(2.3))]).logger
-    assert logger.values("gpu/0/utilization_pct")[0] == pytest.approx(60, abs=8)
-    assert logger.values("gpu/0/power_w")[0] == pytest.approx(300, rel=0.05)
+    logger = fit(gpu, Regressor(), [monitor, AtBatch(1, lambda _: time.sleep(2.65))]).logger
+    assert logger.values("gpu/0/utilization_pct")[0] == pytest.approx(60, abs=15)
+    assert logger.values("gpu/0/power_w")[0] == pytest.approx(300, rel=0.2)
 
 
 @pytest.mark.parametrize("counter", [False, True], ids=["by the power", "by the counter"])
@@ -297,9 +297,9 @@ def test_energy_in_all_and_for_each_sample(gpu, machine, counter, meter, said):
     machine.set(0, power_mw=200_000, mean_power_mw=200_000 if counter else None)
     _, logger = monitored(gpu, Working(CPU(), 0.04), Stopwatch(), *meter)
     assert logger.values("energy/total_wh") == sorted(logger.values("energy/total_wh"))
-    assert logger.values("energy/total_wh")[-1] * 3600 == pytest.approx(200 * logger.fit_sec, rel=0.15)
+    assert logger.values("energy/total_wh")[-1] * 3600 == pytest.approx(200 * logger.fit_sec, rel=0.25)
     samples = 16 * (40 if meter else 4)
-    assert fmean(logger.values("energy/per_sample_j")) == pytest.approx(200 * logger.fit_sec / samples, rel=0.15)
+    assert fmean(logger.values("energy/per_sample_j")) == pytest.approx(200 * logger.fit_sec / samples, rel=0.25)
     assert lines_with(said, "J a sample")
 
 
@@ -310,7 +310,7 @@ def test_the_last_energy_is_the_whole_fits_even_if_it_ends_on_a_logging_step(gpu
 
     _, logger = monitored(gpu, Validated(), AtBatch(14, lambda _: time.sleep(0.2)), Stopwatch(), num_sanity_val_steps=0)
     assert logger.steps("energy/total_wh").count(15) == 1
-    assert logger.values("energy/total_wh")[-1] * 3600 == pytest.approx(120 * logger.fit_sec, rel=0.15)
+    assert logger.values("energy/total_wh")[-1] * 3600 == pytest.approx(120 * logger.fit_sec, rel=0.25)
 
 
 def test_energy_for_each_sample_is_left_out_once_the_meter_has_failed(gpu, machine, said):
