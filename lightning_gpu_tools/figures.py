@@ -67,7 +67,9 @@ def format_count(count: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """``4.2 s``, ``3 min 20 s``, ``7 h 7 min``, ``12 d 4 h``."""
+    """``40 ms``, ``4.2 s``, ``3 min 20 s``, ``7 h 7 min``, ``12 d 4 h``."""
+    if 0 < seconds < 0.095:
+        return f"{max(seconds * 1000, 1):.0f} ms"
     if seconds < 59.5:
         return f"{seconds:.{1 if seconds < 9.95 else 0}f} s"
     for large, small, small_sec, ratio, most in (("min", "s", 1, 60, 60), ("h", "min", 60, 60, 48)):

@@ -1,7 +1,9 @@
 """How the package speaks on the console."""
 
 import logging
+import sys
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 
 from lightning_gpu_tools.finding import Finding
 
@@ -14,12 +16,14 @@ class GPUToolsWarning(UserWarning):
 
 
 def inform(text: str) -> None:
-    _log.info("%s", text)
+    with _above_progress_bars():
+        _log.info("%s", text)
 
 
 def warn(text: str) -> None:
     # No line of the user's is to blame, so the warning names the package and quotes no source.
-    warnings.warn_explicit(text, GPUToolsWarning, filename="lightning_gpu_tools", lineno=0)
+    with _above_progress_bars():
+        warnings.warn_explicit(text, GPUToolsWarning, filename="lightning_gpu_tools", lineno=0)
 
 
 def announce(finding: Finding) -> None:
@@ -33,3 +37,9 @@ def announce(finding: Finding) -> None:
 def counted(count: int, noun: str, plural: str = "") -> str:
     """``1 GPU``, ``2 GPUs``."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _above_progress_bars() -> AbstractContextManager[object]:
+    """Or the text would begin at the end of a bar's line."""
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    return bars.external_write_mode() if bars and getattr(bars, "_instances", None) else nullcontext()

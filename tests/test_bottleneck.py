@@ -117,11 +117,25 @@ def test_a_long_run_gets_its_verdict_on_the_way_and_only_once(monkeypatch):
 
 
 def test_a_run_that_is_half_validation(device):
+    class Even(Evaluated):
+        def validation_step(self, batch):
+            device.work(0.05)
+
     with pytest.warns(UserWarning, match="validation-heavy.*after every 16 training batches"):
-        found = findings_of(device, Evaluated(device, 0.02), max_epochs=2, num_sanity_val_steps=0)
+        found = findings_of(device, Even(device, 0.02), max_epochs=2, num_sanity_val_steps=0)
     evidence = found["validation-heavy"].evidence
     assert evidence["validation_fraction"] == pytest.approx(0.45, abs=0.15)
     assert evidence["speedup"] == pytest.approx(0.9 / (1 - evidence["validation_fraction"]), rel=0.05)
+
+
+def test_a_validation_that_is_mostly_the_start_of_workers():
+    class Slow(Evaluated):
+        def val_dataloader(self):
+            return slow_loader(12, 0, num_workers=1, worker_init_fn=lambda _: time.sleep(0.5))
+
+    with pytest.warns(UserWarning, match="validation-heavy.*persistent_workers=True"):
+        found = findings_of(CPU(), Slow(CPU(), 0.005), num_sanity_val_steps=0)
+    assert "limit_val_batches" not in found["validation-heavy"].advice
 
 
 def test_a_light_validation_is_no_finding(device):

@@ -113,10 +113,13 @@ def test_a_name_needs_no_quotes_and_a_family_gives_each_kind(run):
     ]
 
 
-def test_an_unknown_card_takes_a_given_or_a_measured_peak(run):
+def test_an_unknown_card_takes_a_given_or_a_measured_peak(run, refusal):
     assert run(f"{JOB} --gpu L40 --peak-tflops 181 --json")["estimates"][0]["peak_tflops"] == 181
     peak_store.save("NVIDIA L40", {"fp32": 50, "bf16": 150})
     assert run(f"{JOB} --gpu l40 --json")["estimates"][0]["peak_tflops"] == 150
+    peak_store.save("Some CPU", {"fp32": 0.2, "bf16": 0.001})
+    assert run(f"{JOB} --gpu some cpu --json")["estimates"][0]["precision"] == "fp32"
+    assert "Measured here: NVIDIA L40, Some CPU." in refusal(f"{JOB} --gpu cpu")
 
 
 @pytest.mark.parametrize(
@@ -124,6 +127,7 @@ def test_an_unknown_card_takes_a_given_or_a_measured_peak(run):
     [
         (f"{JOB} --gpu L40", "'L40' is not a known card"),
         (f"{JOB} --gpu 'RTX 4090 Laptop'", "--peak-tflops"),
+        (f"{JOB} --gpu 8xH100", "Write --gpu 'H100' --gpus 8"),
         (JOB, "Name a card with --gpu"),
         (f"{JOB} --gpu T4 --precision bf16", "T4 has no bf16 peak. Use one of fp32, fp16"),
         (f"{JOB} --gpu T4 --params 26.9", "as in 26.9M or 26.9B"),
@@ -188,7 +192,7 @@ def test_a_slower_measurement_and_other_devices_lose_nothing(run):
     report = run("bench --device cpu --sizes 256 --dtypes fp32 --json")
     peak_store.save(report["name"], {"fp32": 99.0, "bf16": 3.0})
     peak_store.save("Another", {"fp16": 7.0})
-    assert "best so far" in run("bench --device cpu --sizes 256 --dtypes fp32").out
+    assert "\nstored " in run("bench --device cpu --sizes 256 --dtypes fp32").out
     assert peak_store.load() == {report["name"]: {"fp32": 99.0, "bf16": 3.0}, "Another": {"fp16": 7.0}}
 
 
@@ -203,9 +207,9 @@ def test_a_file_that_cannot_be_read_is_not_overwritten_and_the_figures_are_still
 
 
 def test_figures_read_well():
-    durations = [0.42, 9.96, 59.6, 200, 3599.8, 25620, 86400 * 12.2, 86400 * 4000]
+    durations = [0.04, 0.42, 9.96, 59.6, 200, 3599.8, 25620, 86400 * 12.2, 86400 * 4000]
     assert list(map(format_duration, durations)) == [
-        *("0.4 s", "10 s", "1 min", "3 min 20 s", "1 h", "7 h 7 min", "12 d 5 h", "4,000 d")
+        *("40 ms", "0.4 s", "10 s", "1 min", "3 min 20 s", "1 h", "7 h 7 min", "12 d 5 h", "4,000 d")
     ]
     assert list(map(rounded, [0, 0.01324, 10, 14.66, 99.96, 467317.2])) == [
         "0",

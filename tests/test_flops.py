@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -19,7 +20,7 @@ from lightning_gpu_tools.diagnosis.flop_model import FlopModel
 from lightning_gpu_tools.probing.flop_count import FlopCount, compiled_graphs
 from tests.devices import CPU
 from tests.ranks import run_ranks
-from tests.support import AtBatch, figure, fit, lines_with, per_step, training_state
+from tests.support import AtBatch, fit, lines_with, per_step, training_state
 
 COUNTS_COMPILED_CODE = torch.__version__ >= "2.13"
 aten = torch.ops.aten
@@ -53,8 +54,8 @@ def batches_of(*shapes):
 
 
 def flops_in_steps(logger):
-    rates = zip(figure(logger, "tflops_per_device"), figure(logger, "step_time_ms"), strict=True)
-    return [tflops * step_ms * 1e9 for tflops, step_ms in rates]
+    step_ms = dict(logger.series["throughput/step_time_ms"])
+    return [tflops * step_ms[step] * 1e9 for step, tflops in logger.series["throughput/tflops_per_device"]]
 
 
 def counted(device, model, shape, *others, batches=8, meter=None, **options):
@@ -346,6 +347,17 @@ def test_counting_changes_no_bit(tail):
         return training_state(fit(CPU(), model, callbacks, batches_of(*[(8, 16)] * 6)))
 
     assert weights([ThroughputMeter()]) == weights([])
+
+
+def test_a_profiler_sees_each_operator_once(tmp_path):
+    def products(callbacks):
+        profiler = PyTorchProfiler(tmp_path, "profile", export_to_chrome=False)
+        logger = fit(CPU(), Net(mlp), callbacks, batches_of(*[(8, 16)] * 16), profiler=profiler).logger
+        return sum(each.name == "aten::mm" for each in profiler.function_events), logger
+
+    (plain, _), (metered, logger) = products([]), products([ThroughputMeter()])
+    assert metered == plain > 0
+    assert flops_in_steps(logger)[-1] == pytest.approx(MLP_FLOPS)
 
 
 def test_an_exception_in_a_counted_step_leaves_no_mode_behind(device):

@@ -1,12 +1,20 @@
 """ThroughputMeter in a real Trainer. Work is planted as sleeps, so only lower bounds on time are tight."""
 
+import logging
+import re
+import sys
 import time
 from statistics import median
 
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    TQDMProgressBar,
+)
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
@@ -211,6 +219,22 @@ def test_scheduled_accumulation_is_followed(device):
     callbacks = [ThroughputMeter(), GradientAccumulationScheduler({0: 4, 1: 2, 2: 1})]
     logger = fit(device, Regressor(), callbacks, max_epochs=3).logger
     assert figure(logger, "global_batch_size") == [16, 8, 8, 4, 4, 4, 4]
+
+
+def test_the_epoch_that_weight_averaging_adds_is_no_training():
+    callbacks = [ThroughputMeter(), StochasticWeightAveraging(0.01, swa_epoch_start=1)]
+    trainer = fit(CPU(), Regressor(), callbacks, max_epochs=2)
+    assert (trainer.current_epoch, set(figure(trainer.logger, "global_batch_size"))) == (3, {4})
+
+
+def test_messages_do_not_land_on_the_line_of_a_progress_bar(capsys):
+    handler, logger = logging.StreamHandler(sys.stdout), logging.getLogger("lightning.pytorch.gpu_tools")
+    logger.addHandler(handler)
+    try:
+        fit(CPU(), Regressor(), [ThroughputMeter(), TQDMProgressBar()], enable_progress_bar=True)
+    finally:
+        logger.removeHandler(handler)
+    assert set(re.findall("(.)ThroughputMeter: ", capsys.readouterr().out, re.DOTALL)) == {"\r"}
 
 
 def test_several_optimizers_make_one_step(device):

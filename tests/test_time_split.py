@@ -2,7 +2,7 @@
 
 import re
 import time
-from statistics import median
+from statistics import harmonic_mean, median
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 from lightning_gpu_tools import GPUUtilizationMonitor, ThroughputMeter
+from lightning_gpu_tools.figures import rounded
 from lightning_gpu_tools.hardware.accelerator import EventTimeline
 from tests import simgpu
 from tests.devices import CPU
@@ -165,6 +166,16 @@ def test_evaluation_is_summed_over_ranks_with_different_numbers_of_batches(on_ra
     assert 300 < figure(on_ranks(_uneven_test)[0], "test/samples_per_sec")[0] < 610  # twice rank 0 would be 1,000
 
 
+def test_the_summary_covers_every_validation(said):
+    class Slowing(Evaluated):
+        def validation_step(self, batch):
+            time.sleep(0.01 + 0.04 * self.current_epoch)
+
+    logger = fit(CPU(), Slowing(CPU(), 0), [ThroughputMeter()], max_epochs=2).logger
+    (line,) = lines_with(said, "validation ran at")
+    assert f" {rounded(harmonic_mean(figure(logger, 'validation/samples_per_sec')))} samples/s" in line
+
+
 def test_a_function_that_knows_only_training_batches_costs_only_the_validation_rate(device, said):
     meter = ThroughputMeter(batch_size_fn=lambda batch: {4: 4}[len(batch[0])])
     logger = fit(device, Evaluated(device, 0), [meter], limit_val_batches=1, max_epochs=2).logger
@@ -222,4 +233,4 @@ def test_the_forecast_is_printed_once_and_early_even_without_a_logging_step(devi
 def test_the_forecast_knows_that_max_time_ends_the_fit(said):
     fit(CPU(), Working(CPU(), 0.01), [ThroughputMeter()], max_epochs=1000, max_time={"milliseconds": 950})
     (line,) = lines_with(said, " to go")
-    assert re.search(r"about 0.\d s to go, until max_time", line)
+    assert re.search(r"about (0.\d s|\d+ ms) to go, until max_time", line)

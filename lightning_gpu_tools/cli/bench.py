@@ -121,8 +121,8 @@ def _as_text(report: dict[str, Any], precisions: list[str], sizes: list[int]) ->
     cells = {(each["dtype"], each["size"]): each["tflops"] for each in report["results"]}
     lines = {str(size): {precision: cells[precision, size] for precision in precisions} for size in sizes}
     lines |= {"best": best, **({"rated": rated} if rated else {})}
-    if any(stored.get(precision, 0) > tflops for precision, tflops in best.items()):
-        lines["best so far"] = stored
+    if any(stored.get(precision, tflops) != tflops for precision, tflops in best.items()):
+        lines["stored"] = stored
     rows = [["size", *precisions]]
     rows += [[label, *(rounded(row[p]) if row.get(p) else "-" for p in precisions)] for label, row in lines.items()]
     notes = [f"Rated peaks: {report['rated_source']}."] if rated else ["The table of rated peaks lacks this device."]
@@ -131,6 +131,6 @@ def _as_text(report: dict[str, Any], precisions: list[str], sizes: list[int]) ->
             ["of rated", *(f"{best[p] / rated[p]:.0%}" if p in best and p in rated else "-" for p in precisions)]
         )
     if report["stored_in"]:
-        use = "MFU goes by the rated peak where there is one" if rated else "ThroughputMeter takes its MFU from these"
+        use = "MFU goes by the rated peak where there is one" if rated else "ThroughputMeter takes its MFU from there"
         notes.append(f"Stored in {report['stored_in']}. {use}.")
     return "\n".join([f"{report['name']} ({report['device']}), TFLOP/s", "", table(rows), "", *notes])

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import textwrap
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
@@ -38,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="PRICE",
         help="for one GPU; give it once, or once for each --gpu",
     )
-    add("--precision", type=values.precision, help=f"{', '.join(PRECISIONS)} (default: bf16, or else fp16)")
+    add("--precision", type=values.precision, help=f"{', '.join(PRECISIONS)} (default: the fastest)")
     add("--peak-tflops", type=values.tflops, metavar="TFLOPS", help="the dense peak of a card that is not known")
 
 
@@ -89,6 +90,8 @@ def _peaks(typed: str, options: Namespace) -> list[tuple[str, Peak]]:
         for name, measured in peak_store.load().items()
         if measured and name_key(name) == name_key(typed)
     ]
+    if not known and (several := re.fullmatch(r"(\d\d?) ?[x\u00d7*] ?(.+)", typed, re.IGNORECASE)):
+        raise ArgumentTypeError(f"--gpu {typed!r} holds a count. Write --gpu {several[2]!r} --gpus {several[1]}.")
     if not known:
         by_key = {name_key(card.name): card.name for card in CARDS}
         near = [by_key[key] for key in difflib.get_close_matches(name_key(typed), by_key, n=1, cutoff=0.8)]
@@ -98,7 +101,8 @@ def _peaks(typed: str, options: Namespace) -> list[tuple[str, Peak]]:
         )
     peaks = []
     for name, tflops, source in known:
-        wanted = [options.precision] if options.precision else reversed(PRECISIONS)
+        fastest_first = sorted(PRECISIONS, key=lambda each: (-tflops.get(each, 0), each))  # bf16 in a tie
+        wanted = [options.precision] if options.precision else fastest_first
         if (precision := next((each for each in wanted if each in tflops), None)) is None:
             raise ArgumentTypeError(f"{name} has no {options.precision} peak. Use one of {', '.join(tflops)}.")
         peaks.append((name, Peak(tflops[precision], precision, source)))
@@ -106,7 +110,8 @@ def _peaks(typed: str, options: Namespace) -> list[tuple[str, Peak]]:
 
 
 def _known_cards() -> str:
-    return f"The table has: {', '.join(card.name for card in CARDS)}."
+    measured = f" Measured here: {', '.join(names)}." if (names := peak_store.load()) else ""
+    return f"The table has: {', '.join(card.name for card in CARDS)}.{measured}"
 
 
 def _assumptions(options: Namespace, rows: list[dict[str, Any]]) -> list[str]:

@@ -33,6 +33,14 @@ class Busy(NamedTuple):
     alone: bool
 
 
+class Validation(NamedTuple):
+    """How many have run, the seconds of one, and of those the part that its batches explain."""
+
+    runs: int
+    seconds: float
+    batches_sec: float | None
+
+
 def is_starved(rank: Tally) -> bool:
     wait_sec = rank.data_wait_sec or 0.0
     noticeable = wait_sec >= max(_LEAST_SEC, _LEAST_WAIT_SEC_PER_BATCH * rank.batches)
@@ -47,7 +55,7 @@ def input_bound(
     gain = 1 / max(1 - wait, 0.001)
     who = ("Training" if on_cpu else "The GPU") + (f" of rank {rank}" if ranks > 1 else "")
     message = (
-        f"{who} stood idle for {wait:.0%} of the time, waiting for data ({rounded(wait * step_ms)} ms of each "
+        f"{who} stood idle for {wait:.0%} of its time, waiting for data ({rounded(wait * step_ms)} ms of each "
         f"{rounded(step_ms)} ms step). Fed in time, it would be up to {gain:.1f} times as fast. "
         "A larger batch won't help."
     )
@@ -92,7 +100,8 @@ def _compute_bound(
     passes, rate = shares["forward"] + shares["backward"], throughput.count_rates(ranks).get("samples_per_sec")
     device = "CPU" if on_cpu else "GPU"
     message = f"The {device} is the limit{f', at {rounded(rate)} samples/s' if rate else ''}: forward and backward "
-    message += f"{'(with the exchange of gradients) ' if len(ranks) > 1 else ''}take {passes:.0%} of a step, and "
+    message += f"{'(with the exchange of gradients) ' if len(ranks) > 1 else ''}take {passes:.0%} of a step, "
+    message += f"the optimizer {shares['optimizer']:.0%}, and "
     message += f"waiting for data {shares['data_wait']:.0%}{'' if mfu is None else f'. MFU is {mfu:.0%}'}."
     # Forward and backward hold fixed costs too: the exchange of gradients, and the overhead of each operator.
     if len(ranks) > 1 and shares["backward"] > _MOST_BACKWARD_RATIO * shares["forward"]:
@@ -134,8 +143,9 @@ def _launch_bound(first: Tally, shares: dict[str, float], busy: float) -> Findin
     return Finding("launch-bound", "warning", message, advice, evidence)
 
 
-def validation_heavy(validation_sec: float, validations: int, training_sec: float, batches: int) -> Finding | None:
-    """``validation_sec`` is that of one, and ``training_sec`` that of all the ``batches`` so far."""
+def validation_heavy(validation: Validation, training_sec: float, batches: int) -> Finding | None:
+    """``training_sec`` is that of all the ``batches`` so far."""
+    validations, validation_sec, batches_sec = validation
     total_sec = validation_sec * validations
     share = total_sec / (total_sec + training_sec)
     if share < _HEAVY_VALIDATION_FRACTION or total_sec < _LEAST_SEC:
@@ -144,15 +154,20 @@ def validation_heavy(validation_sec: float, validations: int, training_sec: floa
     times = round(9 * total_sec / training_sec)  # less often, to bring it to a tenth
     gain = (total_sec + training_sec) / (total_sec / times + training_sec)
     message = (
-        f"Validation takes {share:.0%} of the time: {format_duration(validation_sec)} after every "
-        f"{counted(every, 'training batch', 'training batches')}, which take "
-        f"{format_duration(training_sec / validations)}."
+        f"Validation takes {share:.0%} of the time that it and training take: {format_duration(validation_sec)} after "
+        f"every {counted(every, 'training batch', 'training batches')} ({format_duration(training_sec / validations)})."
     )
-    advice = (
-        f"Validate {times} times less often (val_check_interval, check_val_every_n_epoch), or on that much less data "
-        f"(limit_val_batches), and the fit is {gain:.1f} times as fast."
-    )
-    if validations == 1:
-        advice = f"On {times} times less data (limit_val_batches), the fit would be {gain:.1f} times as fast."
+    less_often = f"Validate {times} times less often (val_check_interval, check_val_every_n_epoch)"
+    if batches_sec is not None and batches_sec < validation_sec / 2:
+        gain = (total_sec + training_sec) / (batches_sec * validations + training_sec)
+        advice = (
+            f"Its batches take only {format_duration(batches_sec)} of that. The rest is the start of loader workers, "
+            "which persistent_workers=True saves, or hooks and metrics at its end. Without it, the fit is "
+        )
+    elif validations > 1:
+        advice = f"{less_often}, or on that much less data (limit_val_batches), and the fit is "
+    else:
+        advice = f"On {times} times less data (limit_val_batches), the fit is "
+    advice += f"{gain:.1f} times as fast."
     evidence = {"validation_fraction": share, "validation_sec": validation_sec, "every_batches": every, "speedup": gain}
     return Finding("validation-heavy", "warning", message, advice, evidence)

@@ -20,7 +20,8 @@ class EvaluationTimer:
 
     Attributes:
         sanity_batch_sec: A validation batch by the sanity check, if that had one to time.
-        summary: The rates of the latest evaluation in words, on rank 0.
+        batches_sec: What the latest evaluation would have taken, had it been all batches like its later ones.
+        summary: The rates of all this run's evaluations in words, on rank 0.
     """
 
     def __init__(
@@ -30,7 +31,9 @@ class EvaluationTimer:
         tokens_fn: Callable[[Any], int | Tensor] | None,
     ) -> None:
         self.sanity_batch_sec: float | None = None
+        self.batches_sec: float | None = None
         self.summary: str | None = None
+        self._all = [Tally()] * member.session.exchange.size
         self._trainer, self._say_once = member.trainer, member.say_once
         self._timeline = member.session.accelerator.timeline
         self._stage = {"test": "test", "predict": "predict"}.get(self._trainer.state.fn or "", "validation")
@@ -66,16 +69,17 @@ class EvaluationTimer:
         later = self._later_batches
         if self._trainer.sanity_checking and later.batches:
             self.sanity_batch_sec = later.training_sec / later.batches
+        elif later.batches:
+            self.batches_sec = later.training_sec * (1 + self._first_batches.batches / later.batches)
         return later if later.batches else self._first_batches
 
     def conclude(self, readings: list[Any]) -> dict[str, float]:
         sharers = internals.ranks_sharing_a_batch(self._trainer)
-        ranks = [tally.shared_by(sharers) for fields in readings if (tally := Tally(*fields)).training_sec > 0]
-        figures = throughput.count_rates(ranks) if ranks else {}
-        if figures:
-            stage = "prediction" if self._stage == "predict" else self._stage
-            self.summary = f"{stage} ran at {', '.join(speed_summary.count_rates(figures))}."
-        return {f"throughput/{self._stage}/{name}": value for name, value in figures.items()}
+        ranks = [Tally(*fields).shared_by(sharers) for fields in readings]
+        self._all = list(map(Tally.plus, self._all, ranks))
+        if rates := speed_summary.count_rates(_rates(self._all)):
+            self.summary = f"{'prediction' if self._stage == 'predict' else self._stage} ran at {', '.join(rates)}."
+        return {f"throughput/{self._stage}/{name}": value for name, value in _rates(ranks).items()}
 
     def _add_timed_batches(self, timed: list[TimedStep]) -> None:
         for (counts, is_first, compiled), seconds in timed:
@@ -86,3 +90,8 @@ class EvaluationTimer:
                 self._first_batches = self._first_batches.plus(batch)
             else:
                 self._later_batches = self._later_batches.plus(batch)
+
+
+def _rates(ranks: list[Tally]) -> dict[str, float]:
+    timed = [rank for rank in ranks if rank.training_sec > 0]  # a rank may have had no batch
+    return throughput.count_rates(timed) if timed else {}

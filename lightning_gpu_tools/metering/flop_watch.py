@@ -1,12 +1,15 @@
 """Decides which batches have their FLOPs counted, and knows the FLOPs of the others from them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 
+import torch
+from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_gpu_tools.diagnosis.flop_model import FlopModel, Shapes
 from lightning_gpu_tools.probing.flop_count import FlopCount, can_count
+from lightning_gpu_tools.trainer import internals
 
 _OVERRIDE = "Pass flops_per_batch to override the count."
 # A counted step is slower, and stays out of the rates. So there is a limit to them, apart from rare spot checks.
@@ -16,6 +19,8 @@ _FIRST_SPOT_CHECK_BATCH, _MOST_BATCHES_BETWEEN_SPOT_CHECKS = 37, 10_007
 # Uneven, so as not to keep time with a model that does more at every n-th step.
 _STEPS_BETWEEN_COUNTS = (2, 3, 2, 2, 3, 3, 2)
 _BATCHES_BETWEEN_LOOKS_AT_FROZEN_LAYERS = 16
+# A profiler would record each operator twice. This many batches cover the default schedule of Lightning's.
+_PROFILED_BATCHES = 8
 
 
 class FlopWatch:
@@ -26,10 +31,10 @@ class FlopWatch:
         precision: In which most of the counted FLOPs ran.
     """
 
-    def __init__(self, module: nn.Module, warm_up_steps: int, say_once: Callable[[str], None]) -> None:
+    def __init__(self, trainer: Trainer, warm_up_steps: int, say_once: Callable[[str], None]) -> None:
         self.count: FlopCount | None = None
         self.precision: str | None = None
-        self._module, self._warm_up_steps, self._say_once = module, warm_up_steps, say_once
+        self._module, self._warm_up_steps, self._say_once = trainer.lightning_module, warm_up_steps, say_once
         self._parameters: list[nn.Parameter] = []
         self._trainable: list[bool] = []
         # By the optimizer steps that a batch makes: under manual optimization they tell what it did.
@@ -37,6 +42,7 @@ class FlopWatch:
         self._kinds_at: defaultdict[int, set[int]] = defaultdict(set)  # by a batch's position within its step
         self._counts = self._batches = self._position = 0
         self._next_step, self._next_spot_check = warm_up_steps + 1, _FIRST_SPOT_CHECK_BATCH
+        self._first_batch = _PROFILED_BATCHES if internals.profiles_operators(trainer) else 1
         self._doubts: set[str] = set()
 
     def begin_batch(self, shapes: Shapes, step: int, first_of_epoch: bool) -> bool:
@@ -47,12 +53,15 @@ class FlopWatch:
         if first_of_epoch or self._batches % _BATCHES_BETWEEN_LOOKS_AT_FROZEN_LAYERS == 0:
             self._forget_if_layers_were_frozen_or_thawed()
         self._batches += 1
-        # The very first batch may compile, and sets up lazy layers.
         if step < self._warm_up_steps:
-            due = self._batches > 1 and (self._counts < 2 or self._needs_count(shapes))
+            due = self._counts < 2 or self._needs_count(shapes)
         else:
             due = step >= self._next_step and (self._batches >= self._next_spot_check or self._needs_count(shapes))
-        if not due:
+        # The very first batch may compile, and sets up lazy layers.
+        if not due or self._batches <= self._first_batch:
+            return False
+        if torch.autograd._profiler_enabled():
+            self._say_once("FLOPs are not counted while a profiler records.")
             return False
         if not can_count():
             self._say_once("FLOPs of compiled code can be counted from torch 2.13 on. Pass flops_per_batch for MFU.")
@@ -78,7 +87,7 @@ class FlopWatch:
             if not (count.compiled and model.is_sure_of(shapes) and count.flops < (model.predict(shapes) or 0) / 2):
                 model.add(shapes, count.flops)
             if count.flops:
-                self.precision = Counter(count.by_precision).most_common(1)[0][0]
+                self.precision = count.by_precision.most_common(1)[0][0]
             self._voice_doubts(count, model)
         return model
 
@@ -87,7 +96,11 @@ class FlopWatch:
             return False
         for kind in self._kinds_at.get(self._position) or self._kinds_at.get(self._position - 1) or (0,):
             model = self._models.get(kind)
-            if not model or not model.is_sure_of(shapes) or (model.irregular and self._counts < _COUNTS_IF_IRREGULAR):
+            if (
+                model is None
+                or not model.is_sure_of(shapes)
+                or (model.irregular and self._counts < _COUNTS_IF_IRREGULAR)
+            ):
                 return True
         return False
 

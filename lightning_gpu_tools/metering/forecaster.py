@@ -63,7 +63,9 @@ class Forecaster:
         queued_sec = max(0.0, self._log.clock.unread_steps - 0.5) * timed.training_sec / timed.steps
         forecast = time_left.forecast(plan, pace, queued_sec)
         if forecast is None:
-            member.say_once("this fit has no known end yet, so the time left is left out. max_steps would give it one.")
+            member.say_once(
+                "this fit has no known end, so the time left awaits max_steps, or a loader that has run out."
+            )
         elif self.has_yet_to_speak and timed.steps > 1 and timed.training_sec >= _enough_sec(forecast):
             self.has_yet_to_speak = False
             member.say_once(time_left.describe(forecast, pace))

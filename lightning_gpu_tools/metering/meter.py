@@ -88,8 +88,10 @@ class Meter(Member):
     def _judge_validation(self) -> None:
         pace, batches = self._forecaster.pace(), self._log.finished.batches
         if pace is not None and pace.validation_sec and self.session.exchange.rank == 0:
-            validations, training_sec = self._forecaster.validations, pace.batch_sec * batches
-            if finding := bottleneck.validation_heavy(pace.validation_sec, validations, training_sec, batches):
+            validation = bottleneck.Validation(
+                self._forecaster.validations, pace.validation_sec, self.evaluation.batches_sec
+            )
+            if finding := bottleneck.validation_heavy(validation, pace.batch_sec * batches, batches):
                 self.outcome.report(finding)
 
     def read(self, final: bool) -> Any:

@@ -125,9 +125,8 @@ class Monitor(Member):
         then_sec, self._reported_at_sec = self._reported_at_sec, time.monotonic()
         counts, samples_before = [reading["samples"] for reading in readings], self._samples
         self._samples = None if None in counts else sum(counts) / internals.ranks_sharing_a_batch(self.trainer)
-        boards = {
-            (each.node, each.latest.index): each for each in self._histories.values()
-        }.values()  # slices share one
+        by_board = {(each.node, each.latest.index): each for each in self._histories.values()}  # slices share one
+        boards = by_board.values()
         if not boards or self._silent_nodes or any(each.energy_j is None for each in boards):
             return {}
         metrics = {"energy/total_wh": sum(each.energy_j or 0 for each in boards) / _JOULES_IN_A_WATT_HOUR}

@@ -59,14 +59,14 @@ class StepLog:
             )
         self.clock = self._session.clock(member)
         self.clock.subscribe(self._add_finished_steps)
-        self.flops = FlopWatch(self._trainer.lightning_module, WARM_UP_STEPS, member.say_once)
+        self.flops = FlopWatch(self._trainer, WARM_UP_STEPS, member.say_once)
         self._parts = StepParts(member, self.clock)
         self.steps, self.finished, self.timed = 0, Tally(), Tally()
         # The batch and the step in progress.
         self._counts: Counts | None = None
         self._given_flops: float | None = None
         self._batches: list[tuple[Counts, FlopModel | float]] = []
-        self._counted, self._is_first_batch = False, True
+        self._counted, self._is_first_batch, self._trains = False, True, True
         self._splits = self._splits_all = True
         self._round_began_sec = time.perf_counter()
         self._global_step, self._graphs = self._trainer.global_step, compiled_graphs()
@@ -81,6 +81,9 @@ class StepLog:
             full_batches = self._trainer.num_training_batches if batch_idx == 0 else 0
             self._counter.begin_epoch(self._trainer.train_dataloader, full_batches)
             self._module_has_flops = hasattr(self._trainer.lightning_module, "flops_per_batch")
+            self._trains = not internals.skips_backward(self._trainer)
+        if not self._trains:
+            return
         counts = self._counts = self._counter.count(batch) if self._sees_batches else Counts(samples=None)
         given = self._flops_per_batch
         if given is None and self._module_has_flops:
@@ -97,6 +100,9 @@ class StepLog:
         """Whether it ended a step."""
         step_before, self._global_step = self._global_step, self._session.global_step
         optimizer_steps = self._parts.end_batch() or self._global_step - step_before
+        if not self._trains:
+            self.clock.read_marks()
+            return False
         counts, self._counts = self._counts, None
         if counts is None:  # the batch was None, and got no before_batch
             self._batches.append((Counts(), 0.0))

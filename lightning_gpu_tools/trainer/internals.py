@@ -48,6 +48,15 @@ def may_be_last_step(trainer: Trainer) -> bool:
     return trainer.is_last_batch or trainer.should_stop or trainer.fit_loop.epoch_loop._is_training_done
 
 
+def skips_backward(trainer: Trainer) -> bool:
+    """In the epoch that StochasticWeightAveraging adds, to update BatchNorm."""
+    return trainer.fit_loop._skip_backward
+
+
+def profiles_operators(trainer: Any) -> bool:
+    return is_a(trainer.profiler, "PyTorchProfiler")
+
+
 def step_fetches_own_batches(trainer: Trainer, step: str = "training_step") -> bool:
     """Whether that method of the module takes a ``dataloader_iter``."""
     return is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True)
