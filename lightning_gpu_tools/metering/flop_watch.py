@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-import torch
 from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_gpu_tools.diagnosis.flop_model import FlopModel, Shapes
-from lightning_gpu_tools.probing.flop_count import FlopCount, can_count
+from lightning_gpu_tools.probing.flop_count import FlopCount, can_count, is_profiled
 from lightning_gpu_tools.trainer import internals
 
 _OVERRIDE = "Pass flops_per_batch to override the count."
@@ -19,7 +18,7 @@ _FIRST_SPOT_CHECK_BATCH, _MOST_BATCHES_BETWEEN_SPOT_CHECKS = 37, 10_007
 # Uneven, so as not to keep time with a model that does more at every n-th step.
 _STEPS_BETWEEN_COUNTS = (2, 3, 2, 2, 3, 3, 2)
 _BATCHES_BETWEEN_LOOKS_AT_FROZEN_LAYERS = 16
-# A profiler would record each operator twice. This many batches cover the default schedule of Lightning's.
+# These cover the default schedule of Lightning's profiler, which starts to record in the middle of a batch.
 _PROFILED_BATCHES = 8
 
 
@@ -60,7 +59,7 @@ class FlopWatch:
         # The very first batch may compile, and sets up lazy layers.
         if not due or self._batches <= self._first_batch:
             return False
-        if torch.autograd._profiler_enabled():
+        if is_profiled():
             self._say_once("FLOPs are not counted while a profiler records.")
             return False
         if not can_count():

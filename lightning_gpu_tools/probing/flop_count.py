@@ -36,6 +36,11 @@ def compiled_graphs() -> int:
     return stats["unique_graphs"] if stats else 0
 
 
+def is_profiled() -> bool:
+    """A profiler would record each counted operator twice."""
+    return bool(_C._autograd._profiler_enabled())
+
+
 def can_count() -> bool:
     """In older releases, compiled code that meets a dispatch mode falls back to eager for good."""
     if torch.__version__ >= "2.13":
