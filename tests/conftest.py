@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_gpu_tools.probing.flop_count import can_count
 from tests import devices, simgpu
 from tests.ranks import run_ranks
 
@@ -55,6 +56,9 @@ def _clean_slate(_installed_machine, tmp_path, monkeypatch):
     yield
     os.environ.clear()  # Lightning leaves its seed and its ports there
     os.environ.update(environment)
+    if not can_count():  # before torch 2.13, one test that compiles would leave all later ones without FLOPs
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
     if _installed_machine is not None:
         _installed_machine.reset()
         simgpu.device.refresh()
