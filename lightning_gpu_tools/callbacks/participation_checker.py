@@ -57,8 +57,8 @@ class _Checker(Member):
 
     def start_training(self) -> None:
         if self.trainer.local_rank == 0:
-            interval_sec, own = min(1.0, self._window_sec / 10), (peer.gpu_uuid for peer in self.session.node_peers)
-            self._subscription = self.session.sampler.subscribe(interval_sec, uuids=filter(None, own), all_gpus=True)
+            interval_sec, own = min(1.0, self._window_sec / 10), self.session.node_gpu_uuids
+            self._subscription = self.session.sampler.subscribe(interval_sec, uuids=own, all_gpus=True)
             self.cleanup.callback(self.session.sampler.unsubscribe, self._subscription)
         self._open_window(self.session.accelerator.holdings())
 

@@ -27,7 +27,7 @@ class NodeWatch:
         self._pressures: dict[str, Finding] = {}
         self._sent_pressures, self._has_reported = 0, False
         self._own_host_watch = HostWatch()
-        uuids = {peer.gpu_uuid for peer in member.session.node_peers if peer.gpu_uuid}
+        uuids = member.session.node_gpu_uuids
         self._recent = self._sampler.subscribe(interval_sec, uuids=uuids, host_pids=self._pids, on_host=self._check)
         member.cleanup.callback(self._sampler.unsubscribe, self._recent)
         self._whole_fit = self._sampler.subscribe(interval_sec)

@@ -31,10 +31,10 @@ class SpeedJudge:
         self._tally, self._has_shown_room = Tally(), False
         self._stretches: dict[int, dict[str, Any]] = {}
         self._has_judged = False
-        self._gpus = [peer.gpu_uuid for peer in self._session.node_peers if peer.gpu_uuid]
+        self._gpus = self._session.node_gpu_uuids
         self._subscription: Subscription | None = None
         if self._gpus and self._trainer.local_rank == 0:
-            self._subscription = self._session.sampler.subscribe(_SAMPLE_INTERVAL_SEC, uuids=set(self._gpus))
+            self._subscription = self._session.sampler.subscribe(_SAMPLE_INTERVAL_SEC, uuids=self._gpus)
             member.cleanup.callback(self._session.sampler.unsubscribe, self._subscription)
         self._began_sec = time.monotonic()
 

@@ -109,6 +109,7 @@ class Session:
         me = Peer(trainer.node_rank, os.getpid(), self.accelerator.uuid())
         self.peers = [Peer(*fields) for fields in self.exchange.all_gather(me)]
         self.node_peers = [peer for peer in self.peers if peer.node == me.node]
+        self.node_gpu_uuids = [peer.gpu_uuid for peer in self.node_peers if peer.gpu_uuid]
         self.epoch_finished = self.has_trained = False
         self.samples = self.uncounted_batches = 0
         self.meter: Member | None = None
