@@ -278,6 +278,11 @@ def test_the_users_own_counts_win(device):
     assert per_step(logger, "tokens")[-1] == pytest.approx(28)
 
 
+def test_a_second_meter_does_not_count_the_samples_twice():
+    logger = fit(CPU(), Regressor(), [ThroughputMeter(), ThroughputMeter()]).logger
+    assert set(figure(logger, "global_batch_size")) == {4}
+
+
 def test_several_loaders_are_summed(device):
     class Both(Regressor):
         def training_step(self, batch, batch_idx):

@@ -43,7 +43,7 @@ class Meter(Member):
         self._is_warm, self._parts_due_sec, self._checkpoints_sec = False, 0.0, 0.0
         # On rank 0, for each rank: the latest that held a step, and the sum of all.
         self._queued, self._recent, self._whole_fit = ([Tally()] * session.exchange.size for _ in range(3))
-        session.meter = self
+        session.meter = session.meter or self  # the first, so that any other finds the samples counted
 
     def start_training(self) -> None:
         self._judge = SpeedJudge(self)

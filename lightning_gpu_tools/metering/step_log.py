@@ -44,7 +44,7 @@ class StepLog:
 
     def __init__(self, member: Member, counter: BatchCounter, flops_per_batch: FlopsPerBatch | None) -> None:
         self._trainer, self._session, self._counter = member.trainer, member.session, counter
-        self._flops_per_batch = flops_per_batch
+        self._flops_per_batch, self._counts_for_session = flops_per_batch, member.session.meter is member
         self._manual = not self._trainer.lightning_module.automatic_optimization
         self._sees_batches = not internals.step_fetches_own_batches(self._trainer)
         self._sees_data_wait = self._sees_batches and self._session.accelerator.times_own_work
@@ -139,8 +139,9 @@ class StepLog:
         steady = warm and not compiled and not self._counted
         self.clock.end_step(_Step(self.steps, batches, steady, warm and compiled, self._parts.most_idle_sec))
         self.steps += 1
-        for counts, _ in batches:
-            self._session.add_samples(counts.samples)
+        if self._counts_for_session:
+            for counts, _ in batches:
+                self._session.add_samples(counts.samples)
         self._batches, self._graphs, self._counted, self._parts.most_idle_sec = [], graphs, False, {}
         self._splits = self._splits_all
         if self.steps % _SPLIT_ONE_IN == 0:
