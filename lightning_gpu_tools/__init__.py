@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         NaNGuard,
         ThroughputMeter,
     )
+    from lightning_gpu_tools.guarding.saved_replay import replay_batch
 
 __all__ = [
     "BatchDoesNotFitError",
@@ -35,6 +36,7 @@ __all__ = [
     "NonFiniteError",
     "ParticipationError",
     "ThroughputMeter",
+    "replay_batch",
 ]
 
 
@@ -43,7 +45,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        return getattr(import_module(f"{__name__}.callbacks"), name)
+        home = "guarding.saved_replay" if name == "replay_batch" else "callbacks"
+        return getattr(import_module(f"{__name__}.{home}"), name)
     except AttributeError as error:  # `from ... import` would report a missing name, and hide the cause
         raise ImportError(f"{name} could not be loaded: {error}") from error
 

@@ -1,7 +1,8 @@
 """Checks of constructor arguments. Each error names the argument, its value and what is allowed."""
 
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Sequence, Set
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -39,3 +40,26 @@ def function_of_batch(name: str, value: Callable[[Any], Any] | None) -> Callable
     if value is not None and not callable(value):
         raise refusal(name, value, "a function that takes a batch and returns a count, or None")
     return value
+
+
+def true_or_false(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(name, value, "True or False")
+    return value
+
+
+def patterns(name: str, value: object) -> list[str]:
+    """One glob pattern, several in a list, or several with commas between them."""
+    texts = [value] if isinstance(value, str) else value
+    if not isinstance(texts, Sequence | Set) or not all(isinstance(each, str) and each.strip() for each in texts):
+        raise refusal(name, value, "a pattern such as 'val_*', or a list of them")
+    # A metric's own name may have a comma in it, so the whole text counts too.
+    return list(dict.fromkeys(part.strip() for text in texts for part in (text, *text.split(",")) if part.strip()))
+
+
+def folder(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value).strip()):
+        raise refusal(name, value, "the path of a folder, or None")
+    return os.path.expanduser(path)

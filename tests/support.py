@@ -145,7 +145,12 @@ def training_state(trainer):
     for number, optimizer in enumerate(trainer.optimizers):
         for index, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer{number}.{index}.{name}": value for name, value in state.items()}
-    return {name: bytes(value.cpu().reshape(-1).view(torch.uint8).tolist()) for name, value in tensors.items()}
+    return {name: as_bytes(value) for name, value in tensors.items()}
+
+
+def as_bytes(tensor):
+    own_shard = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return bytes(own_shard.cpu().reshape(-1).view(torch.uint8).tolist())
 
 
 def figure(logger, name):

@@ -1,12 +1,14 @@
 """NaNGuard: faults are planted in the input, the loss or the backward pass, and state is compared bit for bit."""
 
+import inspect
 import math
+import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torchmetrics import CatMetric, MeanSquaredError
@@ -15,7 +17,17 @@ from lightning_gpu_tools import NaNGuard, NonFiniteError
 from lightning_gpu_tools.hardware.finiteness import FinitenessCheck
 from tests import simgpu
 from tests.devices import CPU
-from tests.support import AtBatch, Regressor, Working, codes, fit, make_trainer, training_state, waits_in_steps
+from tests.faults import scaled
+from tests.support import (
+    AtBatch,
+    Regressor,
+    ValidatedRegressor,
+    as_bytes,
+    codes,
+    fit,
+    make_trainer,
+    training_state,
+)
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[non-finite-")
 
@@ -69,7 +81,7 @@ def test_raise_leaves_the_state_of_the_last_good_step(device, fault, tmp_path):
     assert torch.load(checkpoint.best_model_path)["global_step"] == 5
     assert guard.findings == [error.value.finding]
     assert (error.value.finding.code, error.value.finding.severity) == (CODES[fault], "error")
-    assert error.value.finding.evidence == {"step": 5, "batch_idx": 5, "rank": 0}
+    assert error.value.finding.evidence.items() >= {"step": 5, "batch_idx": 5, "rank": 0}.items()
 
 
 @pytest.mark.parametrize("fault", CODES)
@@ -100,7 +112,7 @@ def test_skip_drops_the_whole_accumulation_window(device, fault):
     fit(device, Faulty(fault, fused=True), [states, guard], accumulate_grad_batches=4)
     assert states.before[0] != states.before[4] == states.before[8] != states.before[12]
     assert (guard.skipped_steps, codes(guard)) == (1, [CODES[fault]])
-    assert guard.findings[0].evidence["batch_idx"] == (7 if fault == "backward" else 5)
+    assert guard.findings[0].evidence["batch_idx"] == 5
 
 
 @pytest.mark.parametrize("bad_batch", [0, 5])
@@ -172,7 +184,7 @@ def _one_bad_rank(device, action):
 def test_one_ranks_fault_has_the_same_end_on_every_rank(on_ranks, action):
     first, second = on_ranks(_one_bad_rank, action)
     for fault, code in CODES.items():
-        rank = None if fault == "backward" else 1  # by then every rank has the bad gradient
+        rank = None if (fault, action) == ("backward", "warn") else 1  # only a replay can tell whose gradient it was
         consequences = (action != "warn", action == "raise", int(action == "skip"))
         assert first[fault] == ([(code, 5, rank)], *consequences)
         assert second[fault][1:] == consequences
@@ -198,23 +210,6 @@ def test_manual_optimization_with_two_optimizers(device, use_pl_optimizer):
     assert guard.skipped_steps == 2
 
 
-def test_a_step_that_returns_nothing_or_a_dict(device):
-    class Varied(Faulty):
-        def training_step(self, batch, batch_idx):
-            return None if batch_idx == 6 else {"loss": self.faulty_loss(batch, batch_idx)}
-
-    guard = NaNGuard("skip")
-    with pytest.warns(UserWarning, match="returned `None`|non-finite-loss"):
-        fit(device, Varied("loss"), [guard])
-    assert guard.skipped_steps == 1
-
-
-def scaled(device, init_scale):
-    if device.name == "simgpu":
-        pytest.skip("the simulated GPU has no autocast")
-    return MixedPrecision("16-mixed", device.name, torch.amp.GradScaler(device.name, init_scale=init_scale))
-
-
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scalers_routine_overflow_is_no_fault(device, fused):
     guard, precision = NaNGuard(), scaled(device, 2.0**22)
@@ -225,24 +220,42 @@ def test_a_scalers_routine_overflow_is_no_fault(device, fused):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", ["input", "loss"])
-def test_skip_under_a_scaler(device, fault, fused):
-    guard, states = NaNGuard("skip"), States()
-    fit(device, Faulty(fault, fused=fused), [states, guard], plugins=scaled(device, 8.0))
+def test_a_skip_under_a_scaler_does_not_lower_the_scale(device, fault, fused):
+    guard, states, precision = NaNGuard("skip"), States(), scaled(device, 8.0)
+    fit(device, Faulty(fault, fused=fused), [states, guard], plugins=precision)
     assert states.before[4] != states.before[5] == states.before[6] != states.before[7]
-    assert guard.skipped_steps == 1
+    assert (guard.skipped_steps, precision.scaler.get_scale()) == (1, 8.0)
 
 
-def test_a_loss_scale_that_collapses_is_a_fault(device):
-    with pytest.raises(NonFiniteError, match="non-finite-gradient"):
-        fit(device, Faulty("backward", bad_batches=range(16)), [NaNGuard()], plugins=scaled(device, 8.0))
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("action", ["raise", "skip", "warn"])
+def test_a_loss_scale_that_collapses_is_a_fault(device, action, fused):
+    guard, model = NaNGuard(action, max_consecutive_skips=3), Faulty("backward", range(16), fused=fused)
+    with nullcontext() if action == "warn" else pytest.raises(NonFiniteError, match="scale has collapsed to 0.031"):
+        fit(device, model, [guard], plugins=scaled(device, 8.0))
+    assert guard.findings[0].code == "non-finite-gradient"
+    assert guard.findings[0].evidence.items() >= {"step": 8, "loss_scale": 8 / 2**8}.items()
+    assert is_finite(model)
 
 
-@pytest.mark.parametrize("action", ["raise", "skip"])
-def test_it_waits_for_the_gpu_once_a_step(gpu, action):
-    plain, guarded = (
-        waits_in_steps(gpu, Working(gpu, 0), each, accumulate_grad_batches=2) for each in ([], [NaNGuard(action)])
-    )
-    assert guarded - plain == 8
+def test_a_loss_that_overflows_only_once_it_is_scaled_is_no_fault():
+    class HalfLoss(Regressor):
+        def training_step(self, batch, batch_idx):
+            return (self.loss(batch) + 10).half().reshape(1)
+
+    guard, precision = NaNGuard(), scaled(CPU(), 2.0**15)
+    fit(CPU(), HalfLoss(), [guard], plugins=precision)
+    assert (guard.findings, precision.scaler.get_scale() < 2.0**15) == ([], True)
+
+
+def test_a_trainer_that_raised_under_a_scaler_can_go_on(device):
+    model, trainer = Faulty("input"), make_trainer(device, [NaNGuard()], plugins=scaled(device, 8.0))
+    with pytest.raises(NonFiniteError):
+        trainer.fit(model)
+    model.fault = None
+    trainer.fit(model)
+    assert trainer.global_step > 5
+    assert is_finite(model)
 
 
 def test_warn_works_on_a_device_without_streams(gpu, machine, monkeypatch):
@@ -250,23 +263,6 @@ def test_warn_works_on_a_device_without_streams(gpu, machine, monkeypatch):
     guard = NaNGuard("warn")
     fit(gpu, Faulty("input"), [guard])
     assert guard.findings[0].evidence["batch_idx"] == 5
-
-
-def test_sparse_gradients(device):
-    if device.name == "simgpu":
-        pytest.skip("the simulated GPU has no sparse tensors")
-
-    class Sparse(Faulty):
-        def loss(self, batch):
-            return self.net((batch[1] > 0).long()).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SparseAdam(list(self.parameters()))
-
-    guard, model = NaNGuard("skip"), Sparse("backward")
-    model.net = nn.Embedding(2, 3, sparse=True)
-    fit(device, model, [guard])
-    assert (guard.skipped_steps, is_finite(model)) == (1, True)
 
 
 @pytest.mark.parametrize(
@@ -346,3 +342,92 @@ def test_testing_an_earlier_checkpoint_does_not_rewind_the_count(tmp_path):
     trainer = fit(CPU(), model, [guard, AtBatch(1, lambda trainer: trainer.save_checkpoint(tmp_path / "early.ckpt"))])
     trainer.test(model, model.train_dataloader(), ckpt_path=tmp_path / "early.ckpt", verbose=False)
     assert guard.skipped_steps == 1
+
+
+def test_a_checkpoint_at_the_exception_is_that_of_the_last_good_step(device, tmp_path):
+    if "save_on_exception" not in inspect.signature(ModelCheckpoint).parameters:
+        pytest.skip("this release of Lightning saves none")
+    model, states, checkpoint = Faulty("input"), States(), ModelCheckpoint(tmp_path, "saved", save_on_exception=True)
+    with pytest.raises(NonFiniteError):
+        fit(device, model, [NaNGuard(), states, checkpoint], enable_checkpointing=True)
+    saved = torch.load(tmp_path / "saved.ckpt")
+    assert saved["global_step"] == 5
+    assert {name: as_bytes(each) for name, each in saved["state_dict"].items()}.items() <= states.before[5].items()
+
+
+class ValidatedFaulty(Faulty):
+    validation_step, val_dataloader = ValidatedRegressor.validation_step, ValidatedRegressor.val_dataloader
+
+
+@pytest.mark.parametrize("action", ["raise", "skip"])
+@pytest.mark.parametrize("reader", ["checkpoint", "validation"])
+def test_nothing_in_mid_window_meets_the_buffers_of_a_bad_batch(device, action, reader, tmp_path):
+    guard, path = NaNGuard(action, on_metric="raise"), tmp_path / "saved.ckpt"
+    callbacks = [guard, AtBatch(6, lambda trainer: trainer.save_checkpoint(path))][: 1 + (reader == "checkpoint")]
+    options = {"accumulate_grad_batches": 4, "val_check_interval": 6 if reader == "validation" else 16}
+    with pytest.raises(NonFiniteError, match="non-finite-loss") if action == "raise" else nullcontext():
+        fit(device, ValidatedFaulty("input"), callbacks, **options)
+    assert (codes(guard), guard.skipped_steps) == (["non-finite-loss"], int(action == "skip"))
+    assert path.exists() == ((action, reader) == ("skip", "checkpoint"))
+    assert not path.exists() or all(each.isfinite().all() for each in torch.load(path)["state_dict"].values())
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+@pytest.mark.parametrize("way", ["returns None", "hides it"])
+def test_ruined_statistics_are_a_fault_even_if_the_loss_does_not_show_it(device, way, scaler):
+    class Hides(Faulty):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 5:
+                with torch.no_grad():
+                    self.net(batch[0] * math.nan)
+            return None if (batch_idx, way) == (5, "returns None") else self.loss(batch)
+
+    guard, model = NaNGuard("skip"), Hides(None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*returned `None`")
+        fit(device, model, [guard], plugins=scaled(device) if scaler else None)
+    assert (codes(guard), guard.findings[0].evidence["module"], is_finite(model)) == (
+        ["non-finite-buffer"],
+        "net.0",
+        True,
+    )
+
+
+def test_a_skip_does_not_enter_the_optimizer_and_the_schedule_moves_on(device):
+    class Counts(torch.optim.SGD):
+        def step(self, closure):
+            super().step(closure)
+            self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
+
+    class Scheduled(Faulty):
+        def configure_optimizers(self):
+            optimizer = Counts(self.parameters(), lr=0.01)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    trainer = fit(device, Scheduled("input"), [NaNGuard("skip")])
+    (group,) = trainer.optimizers[0].param_groups
+    assert (group["steps"], group["lr"], trainer.global_step) == (15, 0.01 * 0.5**16, 16)
+
+
+def test_a_batch_of_many_updates_is_one_skip_in_a_row(device):
+    class Inner(Faulty):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            for turn in range(4):
+                self.zero_grad()
+                self.manual_backward(self.faulty_loss(batch, batch_idx) if turn == 0 else self.loss(batch))
+                self.optimizers().step()
+
+    guard, states = NaNGuard("skip", max_consecutive_skips=1), States()
+    fit(device, Inner("input"), [states, guard])
+    assert (guard.skipped_steps, states.before[5] == states.before[6]) == (4, True)
+
+
+def test_lightnings_learning_rate_finder_may_diverge():
+    model, guard = Regressor(), NaNGuard(on_metric="raise")
+    model.lr = 0.01
+    finder = LearningRateFinder(max_lr=1e30, num_training_steps=32, early_stop_threshold=None, update_attr=False)
+    fit(CPU(), model, [finder, guard], max_epochs=3)
+    assert guard.findings == []

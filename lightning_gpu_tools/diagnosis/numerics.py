@@ -1,69 +1,113 @@
-"""Findings about NaN and infinity."""
+"""What a check of one update says, and which rank and batch a fault is to be blamed on."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from lightning_gpu_tools.finding import Finding, Severity
+# A GradScaler halves its scale at each overflow. Gradients that are still not finite down here did not overflow.
+COLLAPSED_LOSS_SCALE = 0.05
 
-Consequence = Literal["raised", "skipped", "skipped too often", "applied"]
+FaultKind = Literal["loss", "gradient", "buffer"]
+_KINDS_BY_PRECEDENCE = ("loss", "gradient", "buffer")
 
 
 class Fault(NamedTuple):
-    """A non-finite loss or gradient, as one rank saw it."""
+    """A non-finite loss, gradient or running statistic, as one rank saw it."""
 
     step: int
+    rank: int | None
+    batch_idx: int
+    kind: FaultKind
+    loss: str | None = None  # "nan", "inf" or "-inf"
+    collapsed_scale: float | None = None
+    ruins_model: bool = False  # unless the update is stopped
+
+
+class Verdict(NamedTuple):
+    """One rank's check of one update. A flag is above 0 where something was not finite."""
+
+    dropped_flag: float  # all ranks' decision, where that was made on the device
+    gradient_flag: float
+    statistics_flag: float
+    loss_scale: float  # 0 without a scaler
+    losses: Sequence[float]
+
+    @property
+    def is_bad(self) -> bool:
+        bad_gradient = self.gradient_flag > 0 and self.loss_scale < COLLAPSED_LOSS_SCALE
+        return bad_gradient or self.statistics_flag > 0 or not all(map(math.isfinite, self.losses))
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether a scaler drops this update as a matter of routine."""
+        return self.gradient_flag > 0 and not self.is_bad
+
+    def fault(self, step: int, rank: int, batch_idx: int, loss_batch_indices: Sequence[int]) -> Fault | None:
+        if not self.is_bad:
+            return None
+        ruins_model = self.statistics_flag > 0 or (self.gradient_flag > 0 and not self.loss_scale)
+        for loss_batch_idx, loss in zip(loss_batch_indices, self.losses, strict=True):
+            if not math.isfinite(loss):
+                return Fault(step, rank, loss_batch_idx, "loss", str(loss), None, ruins_model)
+        if self.gradient_flag > 0 and self.loss_scale < COLLAPSED_LOSS_SCALE:
+            return Fault(step, rank, batch_idx, "gradient", None, self.loss_scale or None, ruins_model)
+        return Fault(step, rank, batch_idx, "buffer", None, None, ruins_model)
+
+
+class Origin(NamedTuple):
+    """Where a replay first met a value that was not finite."""
+
+    module: str
+    phase: Literal["forward", "backward"]
+    order: int  # within its phase; it compares across ranks
+    made_there: bool  # and not just passed on
+    operator: str | None = None
+    samples: list[int] | None = None
+
+
+class Sighting(NamedTuple):
+    """What one rank found in one batch."""
+
     rank: int
     batch_idx: int
-    loss: str | None  # "nan", "inf" or "-inf"; None if the loss was finite
-    reaches_weights: bool  # unless the update is stopped
+    batch_samples: int | None
+    bad_inputs: list[str] | None  # paths into the batch; None if the step has written over it
+    bad_input_samples: list[int] | None
+    reproduced: bool = False
+    origin: Origin | None = None
+    replay_error: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Sighting":
+        sighting = cls(*fields)
+        return sighting._replace(origin=sighting.origin and Origin(*sighting.origin))
+
+    @property
+    def samples(self) -> list[int] | None:
+        """The rows to blame. A batch may hold NaN on purpose, so a module that made its own comes first."""
+        origin = self.origin
+        if origin and origin.samples and origin.made_there and origin.phase == "forward":
+            return origin.samples
+        return self.bad_input_samples or (origin.samples if origin else None)
 
 
-class BadMetric(NamedTuple):
-    step: int
-    rank: int
-    name: str
-    value: str
-    weights_are_finite: bool | None = None  # not looked at within a training step
+def first_fault(faults: Sequence[Fault], ranks: int) -> Fault:
+    """Of the faults that the ranks saw at one step, the one that tells the most."""
+    fault = min(faults, key=lambda each: (_KINDS_BY_PRECEDENCE.index(each.kind), each.batch_idx, each.rank or 0))
+    # Ranks have shared their gradients by the time of the check, so who holds a bad one says nothing.
+    return fault._replace(rank=None) if fault.kind == "gradient" and ranks > 1 else fault
 
 
-def update_finding(faults: Sequence[Fault], ranks: int, consequence: Consequence, skips: int = 0) -> Finding:
-    """The finding for one update, from the faults of all ranks at that step."""
-    # Ranks share their gradients, so a bad loss is the only sign of where it began.
-    fault = min(faults, key=lambda each: (each.loss is None, each.batch_idx, each.rank))
-    rank = fault.rank if fault.loss is not None or len(faults) == 1 else None
-    where = (
-        f"at step {fault.step} (batch {fault.batch_idx}{f', rank {rank}' if ranks > 1 and rank is not None else ''})"
-    )
-    if fault.loss is None:
-        code, seen = "non-finite-gradient", f"The gradients were not finite {where}, although the loss was."
-        advice = "Look for sqrt, log, a norm or a division at 0, also in a branch that torch.where discards."
-    else:
-        code, seen = "non-finite-loss", f"The loss was {fault.loss} {where}."
-        advice = "Check that batch for bad values. If the loss had been rising, lower the learning rate."
-    severity: Severity = "error"
-    if consequence == "raised":
-        seen += " The update was not applied."
-        advice += ' To drop such updates and go on, use NaNGuard(action="skip").'
-    elif consequence == "skipped too often":
-        seen += f" The update was not applied, and neither were the {skips} before it (max_consecutive_skips)."
-    elif consequence == "skipped":
-        severity, seen = "warning", f"{seen} The update was skipped. Further skips count in nan_guard/skipped_steps."
-    else:
-        severity = "warning"
-        advice += ' The guard only warns; NaNGuard(action="raise") or "skip" would keep this from the weights.'
-    return Finding(code, severity, seen, advice, {"step": fault.step, "batch_idx": fault.batch_idx, "rank": rank})
+def culprit(sightings: Sequence[Sighting], fault: Fault) -> Sighting | None:
+    """The batch and rank to blame. A collective spreads a bad value, so it is the one that had it first."""
 
+    def precedence(each: Sighting) -> tuple[Any, ...]:
+        where = each.origin and (each.origin.phase != "forward", each.origin.order, not each.origin.made_there)
+        return each.batch_idx, not each.bad_inputs, where or (True, math.inf, True), each.rank
 
-def metric_finding(metric: BadMetric, bad_update_applied: bool, severity: Severity) -> Finding:
-    seen = f"The logged metric {metric.name!r} was {metric.value} at step {metric.step}"
-    if bad_update_applied or metric.weights_are_finite is False:
-        cause = "diverged"
-        reason = "after a non-finite loss or gradient" if bad_update_applied else "and the weights are not finite"
-        advice = "The model has diverged. Go back to a checkpoint from before that."
-    else:
-        cause, reason = "undefined", "with no non-finite update before it"
-        advice = (
-            "Look for a 0/0 in the metric, such as an empty class or a constant target, or for bad values in its data."
-        )
-    evidence = {"metric": metric.name, "cause": cause, "step": metric.step, "rank": metric.rank}
-    return Finding("non-finite-metric", severity, f"{seen}, {reason}.", advice, evidence)
+    if reproduced := [each for each in sightings if each.reproduced]:
+        return min(reproduced, key=precedence)
+    suspects = [each for each in sightings if fault.rank in (None, each.rank)]
+    if len(suspects) == 1:
+        return suspects[0]
+    return min((each for each in suspects if each.bad_inputs), key=precedence, default=None)

@@ -1,11 +1,14 @@
-"""Looks for NaN and infinity on the device, without waiting for the answer."""
+"""Looks for NaN and infinity: in many tensors without waiting for the answer, and one by one after a fault."""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 _Kind = tuple[torch.device, torch.dtype]
 _form = attrgetter("__class__", "dtype", "requires_grad")
@@ -61,12 +64,81 @@ class FinitenessCheck:
         return verdict
 
 
+class RunningStatistics:
+    """The variances that BatchNorm and its like keep. They can overflow in a forward pass whose loss is finite.
+
+    One that is not finite from the start is no fault of any batch, and is left out.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        holders: list[Any] = [each._buffers for each in model.modules() if each._buffers.get("running_var") is not None]
+        self._holders = [each for each in holders if extremes(each["running_var"]).are_finite]
+        self._check = FinitenessCheck(device)
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def any_non_finite(self) -> Tensor:
+        variances = (each["running_var"] for each in self._holders)
+        # Through .data, since the check counts as a write, and a graph may still need them.
+        return self._check.any_non_finite([each.data for each in variances if each is not None and not is_lazy(each)])
+
+
+class Extremes(NamedTuple):
+    """Both are NaN if any value is."""
+
+    low: float
+    high: float
+
+    @property
+    def are_finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+
+def extremes(tensor: Tensor) -> Extremes:
+    """Of the values that this process holds. It waits for the device."""
+    if (
+        is_lazy(tensor)
+        or tensor.is_meta
+        or not (values := local_values(tensor)).is_floating_point()
+        or not values.numel()
+    ):
+        return Extremes(0.0, 0.0)
+    if values.element_size() == 1:  # float8 has no reductions
+        values = values.half()
+    return Extremes(*torch.stack(values.aminmax()).tolist())
+
+
+def first_non_finite(named_tensors: Iterable[tuple[str, Tensor]]) -> str | None:
+    return next((name for name, tensor in named_tensors if not extremes(tensor).are_finite), None)
+
+
+def running_statistics(model: nn.Module) -> list[tuple[str, Tensor]]:
+    return [each for each in model.named_buffers() if each[0].rpartition(".")[2] in ("running_mean", "running_var")]
+
+
+def first_ruined(model: nn.Module) -> str | None:
+    """The first weight or running statistic with NaN or +inf. A weight may hold -inf on purpose, as a CRF's does."""
+    named = (*model.named_parameters(), *running_statistics(model))
+    return next((name for name, tensor in named if not extremes(tensor).high < math.inf), None)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "to_local")
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This process's shard of a tensor, which can be written to, or else the tensor itself."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
 def local_values(tensor: Tensor) -> Tensor:
-    """The real, dense values that this process holds of a tensor that may be sharded, sparse or complex."""
-    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
+    """The real, dense values that this process holds of a tensor that may be sharded, sparse, nested or complex."""
+    tensor = local_tensor(tensor)
     if tensor.requires_grad:
         tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = tensor._values()
+    elif tensor.is_nested or tensor.layout is not torch.strided:
+        tensor = tensor.values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

@@ -12,7 +12,8 @@ from lightning.pytorch import Trainer
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.device_memory import is_out_of_memory
-from lightning_gpu_tools.probing.snapshot import Attributes, RandomStreams, TensorValues
+from lightning_gpu_tools.probing.random_streams import RandomStreams
+from lightning_gpu_tools.probing.snapshot import Attributes, TensorValues
 from lightning_gpu_tools.trainer import batches, internals
 from lightning_gpu_tools.trainer.loaders import BatchSizeSetting, Loaders
 from lightning_gpu_tools.trainer.rehearsal import Rehearsal
@@ -48,7 +49,8 @@ class Sandbox:
         if internals.step_fetches_own_batches(self._trainer):
             raise GPUToolsError("training_step takes a dataloader_iter, so there is no batch to try. Drop the finder.")
         with ExitStack() as stack:
-            stack.callback(RandomStreams(self._accelerator).restore)
+            streams = RandomStreams(self._accelerator)
+            stack.callback(streams.write, streams.read())
             self._original = Attributes(self._module.modules())
             self._values = TensorValues(self._module, self._original.tensors)
             self._original.add([self._trainer.datamodule, *self._rehearsal.stage_props()])  # type: ignore[attr-defined]

@@ -1,17 +1,17 @@
 """Saves what a trial may change, and puts it back."""
 
-import random
-import sys
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.hardware.finiteness import is_sharded, local_tensor
+from lightning_gpu_tools.probing.random_streams import generator_state, set_generator_state
 from lightning_gpu_tools.sizes import MiB
 from lightning_gpu_tools.trainer.batches import tensor_bytes
 
@@ -29,6 +29,10 @@ class Attributes:
         self._generators: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = {}  # kept alive, so that no id is used again
         self.add(owners)
+
+    @property
+    def generators(self) -> list[Any]:
+        return [generator for generator, _ in self._generators]
 
     def add(self, owners: Iterable[object]) -> None:
         """Save these too. Whatever was saved earlier stays as it was then."""
@@ -50,7 +54,7 @@ class Attributes:
                     self._save(item)
         elif isinstance(value, Optimizer | LRScheduler):
             self._save(vars(value))
-        elif (state := _generator_state(value)) is not None:
+        elif (state := generator_state(value)) is not None:
             self._generators.append((value, state))
 
     def restore(self) -> None:
@@ -66,68 +70,30 @@ class Attributes:
             else:
                 container.extend(contents)
         for generator, state in self._generators:
-            _set_generator_state(generator, state)
+            set_generator_state(generator, state)
 
 
 class TensorValues:
     """A model's parameters, buffers and small loose tensors, copied to the host so as to take no room on the card."""
 
-    def __init__(self, model: nn.Module, loose: Iterable[Tensor]) -> None:
-        tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    def __init__(self, model: nn.Module, loose: Iterable[Tensor], of_any_size: Iterable[Tensor] = ()) -> None:
+        tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers(), *of_any_size)}
         tensors |= {id(each): each for each in loose if tensor_bytes(each) <= _LARGEST_LOOSE_TENSOR_BYTES}
         self._saved = [
-            (each, each.data, each.detach().to("cpu", copy=True), each.requires_grad)
+            (each, data := local_tensor(each).data, data.to("cpu", copy=True), each.requires_grad)
             for each in tensors.values()
-            if each.is_leaf and not each.is_meta and each.layout is torch.strided and 0 not in each.stride()
+            if each.is_leaf and not (each.is_meta or is_lazy(each) or each.is_nested) and each.layout is torch.strided
+            if 0 not in each.stride()
         ]
 
     def restore(self) -> None:
         for tensor, data, copy, requires_grad in self._saved:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.data = data.copy_(copy)
+                data.copy_(copy)
+                if not is_sharded(tensor):
+                    tensor.data = data
                 tensor.requires_grad, tensor.grad = requires_grad, None
-
-
-class RandomStreams:
-    """The global generators of Python, NumPy, torch and the device."""
-
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
-        self._python, self._torch = random.getstate(), torch.get_rng_state()
-        self._numpy = sys.modules["numpy"].random.get_state() if "numpy" in sys.modules else None
-        self._device = None
-        if accelerator.has("get_rng_state", "set_rng_state"):
-            self._device = accelerator.module.get_rng_state(accelerator.device)
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        torch.set_rng_state(self._torch)
-        if self._numpy is not None:
-            sys.modules["numpy"].random.set_state(self._numpy)
-        if self._device is not None:
-            self._accelerator.module.set_rng_state(self._device, self._accelerator.device)
 
 
 def _contents(container: Any) -> list[Any]:
     return [each for pair in container.items() for each in pair] if isinstance(container, dict) else list(container)
-
-
-def _generator_state(value: Any) -> Any:
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate()
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    if type(value).__module__.startswith("numpy.random"):
-        if hasattr(value, "bit_generator"):
-            return value.bit_generator.state
-        return value.get_state() if hasattr(value, "get_state") else None
-    return None
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)

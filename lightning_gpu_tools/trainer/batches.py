@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lightning_gpu_tools.diagnosis.flop_model import Shapes
 
 # A batch may carry a whole tokenizer or dataset along, or refer to itself.
-_DEEPEST, _MOST_PARTS = 6, 4096
+DEEPEST, _MOST_PARTS = 6, 4096
 _PLAIN = (str, bytes, int, float, type(None), type, nn.Module)
 
 
@@ -54,9 +54,9 @@ def count_samples(batch: Any, *, may_be_zipped: bool = True) -> SampleCount:
 
 def encodings(batch: Any, path: str = "", depth: int = 0) -> Iterator[Encoding]:
     """Each ``input_ids`` with its ``attention_mask``, however nested, and pairs such as ``chosen_input_ids`` too."""
-    if isinstance(batch, Tensor) or depth > _DEEPEST:
+    if isinstance(batch, Tensor) or depth > DEEPEST:
         return
-    for key, part in _named_parts(batch):
+    for key, part in named_parts(batch):
         if not isinstance(part, Tensor):
             yield from encodings(part, f"{path}{key}.", depth + 1)
         elif isinstance(key, str) and "input_ids" in key:
@@ -85,7 +85,7 @@ def tensor_bytes(batch: Any, depth: int = 0) -> int:
         return batch.numel() * batch.element_size()
     if isinstance(size_bytes := getattr(batch, "nbytes", None), int):
         return size_bytes
-    return sum(tensor_bytes(part, depth + 1) for _, part in _named_parts(batch)) if depth < _DEEPEST else 0
+    return sum(tensor_bytes(part, depth + 1) for _, part in named_parts(batch)) if depth < DEEPEST else 0
 
 
 def _add_shapes(part: Any, found: list[tuple[int, ...]], depth: int) -> None:
@@ -94,8 +94,8 @@ def _add_shapes(part: Any, found: list[tuple[int, ...]], depth: int) -> None:
         return
     if (length := _own_length(part)) is not None:
         found.append(getattr(part, "shape", None) or (length,))
-    if depth < _DEEPEST:
-        for _, inner in _named_parts(part):
+    if depth < DEEPEST:
+        for _, inner in named_parts(part):
             _add_shapes(inner, found, depth + 1)
 
 
@@ -123,8 +123,8 @@ def _lengths(batch: Any, depth: int) -> Iterator[int]:
         yield length
     elif depth and _are_loose_images(batch):
         yield len(batch)
-    elif depth < _DEEPEST:
-        for _, part in _named_parts(batch):
+    elif depth < DEEPEST:
+        for _, part in named_parts(batch):
             yield from _lengths(part, depth + 1)
 
 
@@ -144,7 +144,12 @@ def _own_length(part: Any) -> int | None:
     return int(shape[0]) if isinstance(shape, tuple) and shape else None
 
 
-def _named_parts(batch: Any) -> Iterable[tuple[Any, Any]]:
+def is_graph(batch: Any) -> bool:
+    """PyTorch Geometric's."""
+    return hasattr(type(batch), "num_edges") and hasattr(batch, "to_dict")
+
+
+def named_parts(batch: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(batch, list | tuple):
         return (
             ()
@@ -155,7 +160,7 @@ def _named_parts(batch: Any) -> Iterable[tuple[Any, Any]]:
         return batch.items() if len(batch) <= _MOST_PARTS else ()
     if isinstance(batch, _PLAIN):
         return ()
-    if hasattr(type(batch), "num_edges") and hasattr(batch, "to_dict"):  # a graph keeps its tensors out of sight
+    if is_graph(batch):  # it keeps its tensors out of sight
         return batch.to_dict().items()  # type: ignore[no-any-return]
     names = getattr(batch, "__dataclass_fields__", None) or getattr(batch, "__dict__", ())
     return [(name, getattr(batch, name, None)) for name in names if not name.startswith("_")]

@@ -1,4 +1,4 @@
-"""Runs code around a method of one of Lightning's objects, where Lightning has no hook."""
+"""Runs code around a method of one object, where its library has no hook."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,12 +18,22 @@ class Bracket(Protocol):
 class _Wrapper:
     def __init__(self, cleanup: ExitStack, owner: object, name: str) -> None:
         self.__wrapped__, self._place = getattr(owner, name), (owner, name)
-        attributes = vars(owner)
-        if name in attributes:
-            cleanup.callback(attributes.__setitem__, name, attributes[name])
-        else:
-            cleanup.callback(attributes.pop, name, None)
-        attributes[name] = self
+        self._hides_attribute = name in vars(owner)
+        vars(owner)[name] = self
+        cleanup.callback(self._remove)
+
+    def _remove(self) -> None:
+        """Members wrap one method at different times, so wrappers don't always go in the reverse of their order."""
+        attributes, name = vars(self._place[0]), self._place[1]
+        outer = attributes.get(name)
+        if outer is self and self._hides_attribute:
+            attributes[name] = self.__wrapped__
+        elif outer is self:
+            del attributes[name]
+        while isinstance(outer, _Wrapper):
+            if outer.__wrapped__ is self:
+                outer.__wrapped__, outer._hides_attribute = self.__wrapped__, self._hides_attribute
+            outer = outer.__wrapped__
 
     def __reduce__(self) -> Any:
         # A running Trainer gets pickled, with a dataset that refers to it for one. The copy has the plain method.
@@ -41,6 +51,13 @@ class _Intercepted(_Wrapper):
         if self.after is not None:
             self.after()
         return result
+
+
+class _Around(_Wrapper):
+    handler: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.handler(self.__wrapped__, *args, **kwargs)
 
 
 class _AskedFor(_Wrapper):
@@ -73,6 +90,11 @@ def intercept(
     """Wrap ``owner.name`` on this one object, until ``cleanup`` is closed."""
     wrapper = _Intercepted(cleanup, owner, name)
     wrapper.before, wrapper.after = before, after
+
+
+def around(cleanup: ExitStack, owner: object, name: str, handler: Callable[..., Any]) -> None:
+    """The same, for a ``handler`` that gets the method and its arguments, and calls it or not."""
+    _Around(cleanup, owner, name).handler = handler
 
 
 def when_asked_for(cleanup: ExitStack, owner: object, name: str, argument: object, action: Action) -> None:

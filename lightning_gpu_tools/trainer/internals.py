@@ -1,6 +1,7 @@
 """What the package reads from Lightning's private attributes, and where it cuts into Lightning's loops.
 
-`rehearsal` drives those loops. No other module touches anything private to Lightning.
+`rehearsal` drives those loops, and `logged_values` reads what ``self.log`` keeps. No other module touches anything
+private to Lightning.
 """
 
 import math
@@ -15,7 +16,7 @@ from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.phases import Phase
 from lightning_gpu_tools.diagnosis.time_left import Plan
-from lightning_gpu_tools.trainer.intercept import Action, Bracket, enclose, intercept, when_asked_for
+from lightning_gpu_tools.trainer.intercept import Action, Bracket, around, enclose, intercept, when_asked_for
 
 
 def is_a(instance: object, *class_names: str) -> bool:
@@ -153,8 +154,61 @@ def after_epoch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) ->
 
 
 def after_batch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
-    """Call ``action`` once a training batch has logged all it will. The module's hook runs after the callbacks'."""
-    intercept(cleanup, trainer._logger_connector, "on_batch_end", before=lambda: trainer.training and action())
+    """Call ``action`` once a batch of any stage has logged all it will. The module's hook runs after the callbacks'."""
+    intercept(cleanup, trainer._logger_connector, "on_batch_end", before=action)
+
+
+def is_between_epochs(trainer: Trainer) -> bool:
+    """Then ``callback_metrics`` holds the values of an epoch, and not of a step."""
+    return trainer._logger_connector._first_loop_iter is None
+
+
+def before_metrics_are_acted_on(cleanup: ExitStack, trainer: Any, action: Action) -> None:
+    """Call ``action`` just before EarlyStopping, ModelCheckpoint or ReduceLROnPlateau reads ``callback_metrics``."""
+    intercept(cleanup, trainer.fit_loop.epoch_loop, "_get_monitor_value", before=action)
+    for callback in trainer.callbacks:
+        if is_a(callback, "EarlyStopping") and hasattr(callback, "_run_early_stopping_check"):
+            intercept(cleanup, callback, "_run_early_stopping_check", before=action)
+        elif is_a(callback, "ModelCheckpoint") and hasattr(callback, "_monitor_candidates"):
+            intercept(cleanup, callback, "_monitor_candidates", before=action)
+
+
+def before_checkpoint(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    intercept(cleanup, trainer._checkpoint_connector, "dump_checkpoint", before=action)
+
+
+def after_training_batches(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` before the first hook of a training epoch's end."""
+    intercept(cleanup, trainer.fit_loop.epoch_loop, "run", after=action)
+
+
+def around_evaluation_batches(cleanup: ExitStack, trainer: Trainer, before: Action, after: Action) -> None:
+    """Of each validation and test. ``before`` precedes all its hooks, and ``after`` those of its end."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        intercept(cleanup, loop, "run", before=before)
+        intercept(cleanup, loop, "on_run_end", before=after)
+
+
+def around_training_step(cleanup: ExitStack, trainer: Trainer, handler: Callable[..., Any]) -> None:
+    """Wrap all of a batch's optimization. Its last argument is a dict of the step's, with any ``"batch"``."""
+    loop, automatic = trainer.fit_loop.epoch_loop, trainer.lightning_module.automatic_optimization
+    around(cleanup, loop.automatic_optimization if automatic else loop.manual_optimization, "run", handler)
+
+
+def around_backward(cleanup: ExitStack, trainer: Trainer, handler: Callable[..., Any]) -> None:
+    """Its first argument is the loss. ``on_before_backward`` gets that scaled, when it may have overflowed."""
+    around(cleanup, trainer.strategy, "backward", handler)
+
+
+def around_optimizer_step(cleanup: ExitStack, trainer: Trainer, handler: Callable[..., Any]) -> None:
+    around(cleanup, trainer.precision_plugin, "optimizer_step", handler)
+
+
+def records_static_graph(trainer: Trainer) -> bool:
+    """DDP then counts how often each gradient is made in its first step, and a replay would add to that."""
+    return is_a(trainer.strategy.model, "DistributedDataParallel") and getattr(
+        trainer.strategy.model, "static_graph", False
+    )
 
 
 def after_clipping(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
@@ -199,29 +253,3 @@ def ranks_sharing_a_batch(trainer: Trainer) -> int:
 def logged_accumulators(trainer: Trainer) -> list[Metric]:
     """The running sums that ``self.log(..., on_epoch=True)`` keeps of plain tensors in training."""
     return [each for each in trainer.fit_loop.epoch_loop._results.values() if each.is_tensor and each.meta.on_epoch]
-
-
-class LoggedValues:
-    """What ``self.log`` holds now. Reading ``callback_metrics`` could start a collective, or wait for the GPU."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._training = trainer, trainer.fit_loop.epoch_loop._results
-        self._seen: dict[str, Any] = {}
-
-    def of_batch(self) -> list[tuple[Any, Any]]:
-        """What training has logged since the last call, each with a handle for `name`. It runs at every step."""
-        new = []
-        for key, each in self._training.items():
-            value = each._forward_cache
-            if value is not self._seen.get(key) and each.meta.on_step:
-                self._seen[key] = value
-                new.append((each, value))
-        return new
-
-    def of_epoch(self) -> list[tuple[Any, Any]]:
-        """The same for the training, validation or test epoch that has just ended."""
-        results: dict[str, Any] = self._trainer._results or {}
-        return [(each, each._computed) for each in results.values() if each.meta.on_epoch and not each.has_reset]
-
-    def name(self, handle: Any) -> str:
-        return self._training._forked_name(handle, False)[0]

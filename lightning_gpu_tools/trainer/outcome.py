@@ -47,12 +47,12 @@ class Outcome:
         if afresh:
             self._findings = []
 
-    def report(self, finding: Finding) -> None:
+    def report(self, finding: Finding, *, quietly: bool = False) -> None:
         """Keep and announce a finding, unless its condition is known already."""
         if all(_condition(finding) != _condition(known) for known in self._findings):
             self._findings.append(finding)
             self.write_home()  # now, since the launcher kills every rank when one fails
-            if self._speaks:
+            if self._speaks and not quietly:
                 notices.announce(finding)
 
     def write_home(self) -> None:

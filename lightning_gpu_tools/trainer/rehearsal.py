@@ -1,19 +1,34 @@
-"""Runs steps through Lightning's own loops before the fit, unseen by callbacks and loggers.
+"""Runs steps through Lightning's own loops, unseen by callbacks and loggers.
 
 So precision, clipping and manual optimization are as they will be. The caller saves and restores `stage_props`.
 """
 
 import copy
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer import call
+from torch import Tensor
 
 from lightning_gpu_tools.trainer import internals
+
+
+class Moment(NamedTuple):
+    """Where in a fit a batch ran. A step may depend on any of these."""
+
+    epoch: int
+    step: int
+    batch_idx: int
+
+
+class _FirstUpdate(BaseException):
+    """Ends a step where it would change the weights. No ``except Exception`` of the user's must catch it."""
 
 
 class _ScratchLogger(DummyLogger):
@@ -44,16 +59,23 @@ class Rehearsal:
             *(loop.automatic_optimization, loop.manual_optimization),
         ]
 
-    def begin(self, combined_loader: Any, scratch_folder: str) -> None:
-        """Put stand-ins everywhere, and make optimizers that will be thrown away."""
+    def hide(self, scratch_folder: str) -> None:
+        """Put stand-ins in place of callbacks, loggers, logged values and counters."""
         trainer, loop = self._trainer, self._loop
         trainer.callbacks, trainer.profiler = [], PassThroughProfiler()
         trainer.loggers = [_ScratchLogger(scratch_folder) for _ in trainer.loggers]
-        loop.batch_progress = type(loop.batch_progress)()
+        trainer.fit_loop.epoch_progress = copy.deepcopy(trainer.fit_loop.epoch_progress)
+        loop.batch_progress = copy.deepcopy(loop.batch_progress)
         automatic, manual = loop.automatic_optimization, loop.manual_optimization
         automatic.optim_progress = copy.deepcopy(automatic.optim_progress)
         manual.optim_step_progress = copy.deepcopy(manual.optim_step_progress)
         loop._results, loop.val_loop._results = type(loop._results)(True), type(loop._results)(False)
+
+    def begin(self, combined_loader: Any, scratch_folder: str) -> None:
+        """Before a fit: `hide`, and make optimizers that will be thrown away."""
+        trainer, loop = self._trainer, self._loop
+        self.hide(scratch_folder)
+        loop.batch_progress = type(loop.batch_progress)()
         if (scaler := internals.loss_scaler(trainer)) is not None:
             # At its usual first scale it would overflow and skip, and the optimizer's state would go uncounted.
             trainer.precision_plugin.scaler = copy.deepcopy(scaler)
@@ -76,6 +98,46 @@ class Rehearsal:
                 outputs = loop.manual_optimization.run(kwargs)
         call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
         loop._results.batch = None
+
+    def gradients_only(self, batch: Any, moment: Moment, prepare_loss: Callable[[Tensor], Tensor]) -> None:
+        """The bare module's ``training_step`` and its backward passes, up to its first update. Call `hide` first.
+
+        The batch is on the device. The caller also saves and restores the attributes of the optimizers.
+        """
+        trainer, module = self._trainer, self._trainer.lightning_module
+
+        def backward(loss: Tensor, optimizer: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+            trainer.precision_plugin.backward(prepare_loss(loss), module, optimizer, *args, **kwargs)
+            return loss.detach()
+
+        def step(closure: Callable[[], Any] | None = None, *_: Any, **__: Any) -> NoReturn:
+            if closure is not None:
+                closure()
+            raise _FirstUpdate
+
+        self._go_to(moment)
+        trainer.strategy.backward = backward
+        trainer.strategy.optimizer_step = lambda optimizer, closure, *_, **__: step(closure)
+        for optimizer in trainer.optimizers:
+            optimizer.step = step
+        trainer._logger_connector.on_batch_start(batch)
+        arguments = self._loop._build_kwargs(OrderedDict(), batch, moment.batch_idx).values()
+        with torch.enable_grad(), suppress(_FirstUpdate):
+            with trainer.precision_plugin.train_step_context():
+                outputs = call._call_lightning_module_hook(trainer, "training_step", *arguments)
+            if module.automatic_optimization and outputs is not None:
+                module._current_fx_name = "backward"
+                backward(outputs if isinstance(outputs, Tensor) else outputs["loss"], trainer.optimizers[0])
+
+    def _go_to(self, moment: Moment) -> None:
+        loop = self._loop
+        self._trainer.training = True
+        self._trainer.fit_loop.epoch_progress.current.processed = moment.epoch
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = moment.step
+        loop.manual_optimization.optim_step_progress.total.completed = moment.step
+        shift = moment.batch_idx - loop.batch_idx
+        loop.batch_progress.current.ready += shift
+        loop.batch_progress.total.ready += shift
 
     def validation_step(self, batch: Any, dataloader_idx: int | None) -> None:
         """``dataloader_idx`` is ``None`` where there is one loader."""

@@ -96,6 +96,7 @@ class Session:
     """The members of one run, and what they share. The first member's callback passes Lightning's hooks on.
 
     Attributes:
+        first_step: The ``global_step`` at which training began, once it has.
         samples: That this rank has trained on, without those of its `uncounted_batches`.
         meter: The member that counts those. Without one, a member that needs them counts them.
     """
@@ -111,6 +112,7 @@ class Session:
         self.node_peers = [peer for peer in self.peers if peer.node == me.node]
         self.node_gpu_uuids = [peer.gpu_uuid for peer in self.node_peers if peer.gpu_uuid]
         self.epoch_finished = self.has_trained = False
+        self.first_step: int | None = None
         self.samples = self.uncounted_batches = 0
         self.meter: Member | None = None
         self._clock: StepClock | None = None
@@ -133,7 +135,7 @@ class Session:
             self.samples += samples
 
     def start_training(self) -> None:
-        self.global_step = self.trainer.global_step  # read once a batch, for all members
+        self.global_step = self.first_step = self.trainer.global_step  # read once a batch, for all members
         self._before_batch, self._after_batch = self._members_with("before_batch"), self._members_with("after_batch")
         for member in self.members:
             member.attempt(member.start_training)

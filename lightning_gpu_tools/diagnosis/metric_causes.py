@@ -1,0 +1,156 @@
+"""Why a metric is not finite: the model has diverged, or it is healthy and the metric is undefined."""
+
+import math
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from lightning_gpu_tools.diagnosis.numerics import Fault
+from lightning_gpu_tools.finding import Finding, Severity
+
+# No healthy model gives such values, and a sum of their squares is about to overflow in float32.
+_HUGE = 1e15
+_IS_PERPLEXITY = re.compile(r"perplex|(?<![a-z])ppl(?![a-z])", re.IGNORECASE)
+
+_GO_BACK = "Go back to an earlier checkpoint, and try a lower learning rate or gradient clipping."
+_KEEP_THE_RUN = "This says nothing against the model."
+# Each reason's cause, account and advice, the strongest first. The account is filled with the clue's detail.
+_REASONS = {
+    "bad-update": ("diverged", "the update of step {} was not finite, and was applied", _GO_BACK),
+    "weights": ("diverged", "{!r} is not finite", _GO_BACK),
+    "bad-data": (
+        "undefined",
+        "the weights are finite, but the model's input was not",
+        f"{_KEEP_THE_RUN} Fix or leave out the bad samples.",
+    ),
+    "outputs": ("diverged", "the weights are finite, but the output of {}", _GO_BACK),
+    "bad-loss": ("diverged", "the loss or gradients of step {} were not finite", _GO_BACK),
+    "predictions": ("diverged", "the predictions that went into it {}", f"Don't trust its value. {_GO_BACK}"),
+    "overflow": ("diverged", "a perplexity overflows only when the loss is enormous", _GO_BACK),
+    "bad-values": (
+        "undefined",
+        "the model shows no fault, but values that went into it were not finite",
+        "It may have dropped them. Look for a 0/0 where they are computed.",
+    ),
+    "bad-state": (
+        "undefined",
+        "its predictions were finite, but its state {!r} is not",
+        f"{_KEEP_THE_RUN} Look for NaN in the targets, or a division by a target of 0.",
+    ),
+    "constant-target": (
+        "undefined",
+        "its target was constant, so it divides by a variance of 0",
+        f"{_KEEP_THE_RUN} Compute it over data whose target varies.",
+    ),
+    "constant-predictions": (
+        "undefined",
+        "its predictions were finite, but constant, so it divides by a variance of 0",
+        "The model gives one answer for all inputs. It may have collapsed, or not have learnt yet.",
+    ),
+    "empty": (
+        "undefined",
+        "its state is empty, so it is 0/0",
+        f"{_KEEP_THE_RUN} Check that it is updated, and that a mask leaves it some samples.",
+    ),
+    "zero-count": (
+        "undefined",
+        "its state {!r} holds a 0, so it is probably 0/0",
+        f"{_KEEP_THE_RUN} Look for a class or a group without samples.",
+    ),
+    "division": (
+        "undefined",
+        "{}",
+        "Look for a 0/0 in it, such as a mean over nothing or a constant target, or for NaN in the targets.",
+    ),
+}
+
+
+class Clues(NamedTuple):
+    """What one rank knows of a bad metric. ``None`` is what it has not looked at."""
+
+    name: str
+    value: float | None  # None where only its inputs are known to be bad
+    weights_are_finite: bool | None = None
+    ruined_weight: str | None = None
+    model_input_peak: float | None = None
+    output_peak: tuple[str, float] | None = None  # the worst module's
+    input_peak: float | None = None  # of what went into a torchmetrics metric
+    takes_predictions: bool = True  # and not plain values, as MeanMetric does
+    state_flaw: tuple[str, str] | None = None  # a reason, and the state that shows it
+
+
+class BadMetric(NamedTuple):
+    step: int
+    rank: int
+    name: str
+    value: str | None
+    reason: str
+    detail: str
+    loss_steps: tuple[int, int] | None = None  # for a training metric: the first and last step that went into it
+
+
+class MetricChoice:
+    """Glob patterns over the names of metrics. A name that looks like a pattern also stands for itself."""
+
+    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self._include, self._exclude = include, exclude
+
+    def covers(self, *spellings: str) -> bool:
+        def any_matches(patterns: Sequence[str]) -> bool:
+            return any(name == each or fnmatchcase(name, each) for each in patterns for name in spellings)
+
+        return any_matches(self._include) and not any_matches(self._exclude)
+
+
+def explain(clues: Clues) -> tuple[str, str]:
+    """A reason, and its detail."""
+    bad_input = clues.input_peak is not None and not math.isfinite(clues.input_peak)
+    if clues.ruined_weight is not None:
+        return "weights", clues.ruined_weight
+    if clues.output_peak is not None and not clues.output_peak[1] < _HUGE:
+        if clues.model_input_peak is not None and not math.isfinite(clues.model_input_peak):
+            return "bad-data", ""
+        module, peak = clues.output_peak
+        return "outputs", f"{module!r} {f'reached {peak:.1e}' if math.isfinite(peak) else 'was not'}"
+    if clues.takes_predictions and clues.input_peak is not None and not clues.input_peak < _HUGE:
+        return "predictions", "were not finite" if bad_input else f"reached {clues.input_peak:.1e}"
+    if clues.value == math.inf and _IS_PERPLEXITY.search(clues.name):
+        return "overflow", ""
+    if bad_input:
+        return "bad-values", ""
+    if clues.state_flaw is not None:
+        return clues.state_flaw
+    if clues.output_peak is not None:
+        return "division", "the weights and the model's outputs are finite"
+    return "division", "the weights are finite" if clues.weights_are_finite else "the loss and gradients are finite"
+
+
+def metric_findings(metrics: Sequence[BadMetric], applied: Sequence[Fault], severity: Severity) -> list[Finding]:
+    """One for each name. ``metrics`` are those of all ranks, and ``applied`` the faults that nothing stopped."""
+    findings = []
+    for name in dict.fromkeys(each.name for each in sorted(metrics, key=lambda each: (each.step, each.rank))):
+        own = [_in_view_of(each, applied) for each in metrics if each.name == name]
+        # A synchronized value is bad on every rank, and only one of them may know why.
+        metric = min(own, key=lambda each: (list(_REASONS).index(each.reason), each.step, each.rank))
+        value = next((each.value for each in (metric, *own) if each.value is not None), None)
+        cause, account, advice = _REASONS[metric.reason]
+        if value is None:
+            seen = f"NaN or infinity went into the metric {name!r} by step {metric.step}."
+        else:
+            seen = f"The logged metric {name!r} was {value} at step {metric.step}."
+        verdict = "The model has diverged" if cause == "diverged" else "The metric is undefined"
+        message = f"{seen} {verdict}: {account.format(metric.detail)}."
+        evidence = {"metric": name, "cause": cause, "reason": metric.reason, "step": metric.step, "rank": metric.rank}
+        findings.append(Finding("non-finite-metric", severity, message, advice, evidence))
+    return findings
+
+
+def _in_view_of(metric: BadMetric, applied: Sequence[Fault]) -> BadMetric:
+    for fault in applied:
+        if fault.ruins_model and fault.step <= metric.step:
+            return metric._replace(reason="bad-update", detail=str(fault.step))
+    for fault in applied:
+        if metric.loss_steps and metric.loss_steps[0] <= fault.step <= metric.loss_steps[1]:
+            return metric._replace(reason="bad-loss", detail=str(fault.step))
+    return metric

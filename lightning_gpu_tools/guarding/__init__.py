@@ -1,0 +1,1 @@
+"""NaNGuard's member, and its parts."""

@@ -1,0 +1,215 @@
+"""NaNGuard's part in one run: it passes each moment on to the update's and the metrics' watchers, and reports."""
+
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from torch.optim import Optimizer
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, MetricChoice, metric_findings
+from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
+from lightning_gpu_tools.guarding.batch_file import BatchFolder
+from lightning_gpu_tools.guarding.inquiry import Inquiry
+from lightning_gpu_tools.guarding.metric_judge import MetricJudge
+from lightning_gpu_tools.guarding.update_gate import UpdateGate
+from lightning_gpu_tools.guarding.update_keeper import UpdateKeeper
+from lightning_gpu_tools.guarding.update_reporter import UpdateReporter
+from lightning_gpu_tools.guarding.update_watch import UpdateWatch
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.session import Member, Session
+
+Action = Literal["raise", "skip", "warn"]
+MetricAction = Literal["warn", "stop", "raise"]
+
+_MOST_ANNOUNCED_AT_ONCE = 3  # a model that diverges takes every metric with it
+
+
+class Settings(NamedTuple):
+    action: Action
+    on_metric: MetricAction
+    max_consecutive_skips: int
+    metrics: list[str]
+    ignore_metrics: list[str]
+    save_dir: str | None
+    max_saved_batches: int
+    save_weights: bool
+
+
+class Guard(Member):
+    def __init__(self, name: str, session: Session, outcome: Outcome, settings: Settings) -> None:
+        super().__init__(name, session, outcome)
+        self._settings = settings
+        self.decides = settings.on_metric != "warn"
+        self.watches_only = settings.action == "warn" and not self.decides
+        self._metrics = MetricJudge(self, MetricChoice(settings.metrics, settings.ignore_metrics))
+        self._updates: UpdateWatch | None = None
+        self._reporter: UpdateReporter | None = None
+        self._gate: UpdateGate | None = None
+        self._step = 0
+        self._bad_metrics: list[BadMetric] = []
+        self._outside_step = self._peaks_are_due = False
+
+    @property
+    def _is_trial(self) -> bool:
+        """The sanity check's two batches leave many a metric undefined, and a tuner diverges on purpose."""
+        return self.trainer.state.fn == "fit" and self.session.first_step is None
+
+    def join(self) -> None:
+        trainer, cleanup, settings = self.trainer, self.cleanup, self._settings
+        if trainer.state.fn == "fit":
+            if trainer.global_step == 0:  # a checkpoint is loaded after this
+                self.outcome.values["skipped_steps"] = 0
+            if internals.is_a(trainer.strategy, "DeepSpeedStrategy"):
+                if settings.action == "skip":
+                    raise GPUToolsError('DeepSpeed keeps the gradients, so NaNGuard can\'t skip. Use action="raise".')
+                self.say_once("DeepSpeed hides the gradients, so only the loss and the logged metrics are checked.")
+            if settings.action != "warn":
+                self._folder = BatchFolder(self, settings.save_dir, settings.max_saved_batches, settings.save_weights)
+        start_evaluation = partial(self.attempt, self._start_evaluation)
+        internals.around_evaluation_batches(cleanup, trainer, start_evaluation, self._metrics.outputs.stop)
+        internals.after_batch_metrics(cleanup, trainer, self._end_batch)
+        internals.after_epoch_metrics(cleanup, trainer, self._end_epoch)
+
+    def start_training(self) -> None:
+        trainer, settings, torchmetrics = self.trainer, self._settings, self._metrics.torchmetrics
+        torchmetrics.find_metrics()
+        self._metrics.epoch_began_at_step = trainer.global_step
+        if settings.action == "warn":
+            self._updates = self._reporter = UpdateReporter(self)
+            if not self.session.accelerator.times_own_work:
+                device = self.session.accelerator.device
+                self.say_once(f"{device} has no events, so checks are read at logging steps, with a wait.")
+        else:
+            most_skips = settings.max_consecutive_skips if settings.action == "skip" else None
+            inquiry = Inquiry(self, self._folder, torchmetrics.peaks)
+            self._updates = UpdateKeeper(self, inquiry, most_skips, torchmetrics.peaks)
+            internals.after_training_batches(self.cleanup, trainer, self._updates.secure)
+            internals.before_checkpoint(self.cleanup, trainer, self._updates.secure)
+        self._gate = UpdateGate(self, self._updates, skips=settings.action == "skip")
+        internals.before_metrics_are_acted_on(self.cleanup, trainer, self._before_metrics_are_acted_on)
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        assert self._updates is not None
+        self._step = self.session.global_step
+        self._updates.before_batch(batch_idx)
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self._gate is not None:
+            self._gate.before_clipping(optimizer)
+
+    def _end_batch(self) -> None:
+        if not self.trainer.training:
+            self.attempt(self._end_evaluation_batch)
+        # With no rank to wait for, there is no need to keep news until the next logging step.
+        elif self.attempt(self._end_training_batch) and self.session.exchange.size == 1:
+            self.session.confer([self])
+
+    def _end_training_batch(self) -> bool:
+        """Returns whether there is something to report."""
+        if self._updates is None or self._gate is None or not self._updates.in_batch:
+            self._metrics.logged.values.new_of_batch(
+                training=True
+            )  # of Lightning's tuners, which run without callbacks
+            return False
+        window = self._updates.window
+        self._gate.take_flags_back()
+        self._updates.end_batch()
+        self._metrics.logged.note_batch(self._step, window)
+        if window.closed and (self.decides or self._peaks_are_due):
+            self._peaks_are_due = False
+            self._metrics.torchmetrics.send(self._step)
+            if self.decides:
+                self._metrics.logged.send(even_if_open=False)
+                self._collect(wait=False)
+        return bool(self._bad_metrics or (self._reporter and self._reporter.unsent))
+
+    def _start_evaluation(self) -> None:
+        if self._updates is not None and not self._reporter:
+            self._updates.secure()
+        self._metrics.torchmetrics.find_metrics()
+        if not self._is_trial:
+            self._metrics.outputs.start()
+
+    def _end_evaluation_batch(self) -> None:
+        self._metrics.outputs.end_batch()
+        if not self._is_trial:
+            self._metrics.logged.note_batch(self.trainer.global_step, None)
+        else:
+            self._metrics.logged.values.new_of_batch(training=False)
+
+    def _before_metrics_are_acted_on(self) -> None:
+        """By EarlyStopping, ModelCheckpoint or ReduceLROnPlateau, each of which is about to wait for the device."""
+        if self._updates is None:
+            return
+        if not self._reporter:
+            self._updates.secure()
+        if self.trainer.training and internals.is_between_epochs(self.trainer):
+            _ = self.trainer.callback_metrics  # computes the epoch's values, as the caller will next
+            self._judge_outside_step(with_epoch=True)
+        elif self.decides and self.trainer.training:
+            if self._updates.in_batch:
+                self._metrics.logged.note_batch(self._step, self._updates.window)
+            self._judge_outside_step(with_epoch=False)
+
+    def _end_epoch(self) -> None:
+        if self._is_trial:
+            self.attempt(self._metrics.torchmetrics.clear)
+        else:
+            self._judge_outside_step(with_epoch=True)
+        self._metrics.torchmetrics.forget_results()
+        if self.trainer.training:
+            self._metrics.epoch_began_at_step = self.trainer.global_step
+        if self._updates is not None:
+            self._updates.end_epoch()
+
+    def _judge_outside_step(self, *, with_epoch: bool) -> None:
+        if with_epoch:
+            self.attempt(self._metrics.logged.note_epoch, self.trainer.global_step)
+            self.attempt(self._metrics.note_names)
+        self.attempt(self._metrics.torchmetrics.send, self.trainer.global_step)
+        self._outside_step = True
+        try:
+            self.session.confer([self])
+        finally:
+            self._outside_step = False
+
+    def _collect(self, *, wait: bool) -> None:
+        self._bad_metrics += self._metrics.take_bad(wait=wait, outside_step=self._outside_step)
+        if self._updates is not None:  # second, so that the check of any step that those values are from has arrived
+            self._updates.catch_up(wait=False)
+
+    def read(self, final: bool) -> Any:
+        outside_step = final or self._outside_step
+        wait = outside_step or not self.session.accelerator.times_own_work
+        if self._updates is not None:
+            self._updates.catch_up(wait=wait)
+        self._metrics.logged.send(even_if_open=outside_step)
+        self._collect(wait=wait)
+        self._peaks_are_due = True
+        if final and self._metrics.has_seen_any and not self._metrics.has_chosen_any and self._settings.metrics:
+            self.say_once(f"no metric that the fit logged was checked, with metrics={self._settings.metrics}.")
+        metrics, self._bad_metrics = self._bad_metrics, []
+        return {"metrics": metrics, "updates": self._reporter and self._reporter.read()}
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        if self._reporter:
+            self._reporter.conclude([each["updates"] for each in readings])
+        if metrics := [BadMetric(*fields) for reading in readings for fields in reading["metrics"]]:
+            self._act_on(metrics)
+        is_behind = not self._reporter and self._updates is not None and self._updates.first_unread_step is not None
+        if is_behind and internals.may_be_last_step(self.trainer):
+            return {}  # a step gets one value, and the fit's last report will have the whole count
+        return {"nan_guard/skipped_steps": self.outcome.values.get("skipped_steps", 0)}
+
+    def _act_on(self, metrics: list[BadMetric]) -> None:
+        on_metric, applied = self._settings.on_metric, self._reporter.applied if self._reporter else []
+        findings = metric_findings(metrics, applied, "error" if on_metric == "raise" else "warning")
+        for position, finding in enumerate(findings):
+            self.outcome.report(finding, quietly=position >= _MOST_ANNOUNCED_AT_ONCE)
+        if on_metric == "raise":
+            raise NonFiniteError(findings[0])
+        if (unsaid := len(findings) - _MOST_ANNOUNCED_AT_ONCE) > 0 and self.trainer.is_global_zero:
+            notices.warn(f"{self.name} has found {notices.counted(unsaid, 'more bad metric')}. See its .findings.")
+        if on_metric == "stop" and self.trainer.state.fn == "fit":
+            self.trainer.should_stop = True

@@ -1,0 +1,146 @@
+"""After a fault: finds where it came from, saves the batch, and reports. All ranks go through it in lockstep."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+from torch import Tensor
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.fault_findings import Consequence, Location, update_finding
+from lightning_gpu_tools.diagnosis.numerics import Fault, Sighting, culprit
+from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.guarding.batch_file import BatchFolder
+from lightning_gpu_tools.guarding.kept_batches import KeptBatch, KeptBatches
+from lightning_gpu_tools.guarding.update_watch import Check, Window
+from lightning_gpu_tools.hardware.finiteness import first_non_finite, first_ruined
+from lightning_gpu_tools.probing import replay
+from lightning_gpu_tools.probing.bad_rows import BatchRows
+from lightning_gpu_tools.probing.replay import Replay, Replayed, Take
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.exchange import DECISION_TIMEOUT_SEC, REPORT_TIMEOUT_SEC
+from lightning_gpu_tools.trainer.session import Member
+
+_LONGEST_ERROR = 200
+
+
+class Inquiry:
+    """It looks into the first fault of each kind, the one that ends the run, and those whose batch it may save."""
+
+    def __init__(self, member: Member, folder: BatchFolder, tallies: dict[str, Tensor]) -> None:
+        self.batches = KeptBatches(member.session)
+        self.is_replaying = False
+        self._member, self._folder, self._tallies = member, folder, tallies
+        self._trainer, self._exchange = member.trainer, member.session.exchange
+        self._saves_left = folder.most_files
+        self._known_kinds: set[str] = set()
+        self._last_bad_gradient: str | None = None
+
+    def note_gradients(self, check: Check) -> None:
+        """Call it before the bad gradients are cleared. They are all there is to go by if a replay stays finite."""
+        fault = check.fault(self._exchange.rank)
+        if fault and fault.kind == "gradient" and (self._saves_left or fault.kind not in self._known_kinds):
+            weights = reversed(list(self._trainer.lightning_module.named_parameters()))
+            name = first_non_finite([(name, each.grad) for name, each in weights if each.grad is not None])
+            self._last_bad_gradient = name and name.rpartition(".")[0]
+
+    def report(
+        self,
+        window: Window,
+        fault: Fault,
+        consequence: Consequence,
+        earlier_skips: int,
+        obstacle: Callable[[], str | None],
+    ) -> Finding:
+        """``obstacle`` tells why the weights are no longer those that the batch saw. It may wait for the device."""
+
+        def worded(location: Location | None) -> Finding:
+            return update_finding(fault, self._exchange.size, consequence, location, earlier_skips)
+
+        is_news, location = consequence != "skipped" or fault.kind not in self._known_kinds, None
+        self._known_kinds.add(fault.kind)
+        if is_news or self._saves_left:
+            kept = self.batches.of(window)
+            try:
+                location = self._locate(kept, fault, obstacle())
+            except GPUToolsError as error:  # a replay failed here, and has left the other ranks in a collective
+                raise NonFiniteError(update_finding(fault, self._exchange.size, "raised")) from error
+            if self._saves_left:
+                self._saves_left -= 1
+                location = location._replace(saved_to=self._save(kept, location.sighting, worded(location)))
+        self._last_bad_gradient = None
+        finding = worded(location)
+        self._member.outcome.report(finding)
+        if not is_news and location and location.saved_to and self._trainer.is_global_zero:
+            notices.inform(f"{self._member.name}: skipped step {fault.step} too. Its batch is in {location.saved_to}.")
+        return finding
+
+    def _locate(self, kept: dict[int, KeptBatch], fault: Fault, obstacle: str | None) -> Location:
+        session = self._member.session
+        obstacle = obstacle or replay.obstacle(self._trainer, len(session.node_peers))
+        if fault.step == session.first_step and internals.records_static_graph(self._trainer):
+            obstacle = "DDP was still recording its static graph"
+        own = list(kept), obstacle, first_ruined(self._trainer.lightning_module), self._last_bad_gradient
+        held, obstacles, ruined, bad_gradients = zip(*self._exchange.all_gather(own), strict=True)
+        indices = [index for index in kept if all(index in each for each in held)]
+        if fault.kind == "loss":  # the batches before it are replayed only for what they do to buffers
+            indices = indices[: indices.index(fault.batch_idx) + 1] if fault.batch_idx in indices else []
+        obstacle = _first_known(obstacles)
+        if not indices:
+            fetches_own = internals.step_fetches_own_batches(self._trainer)
+            obstacle = "training_step fetches its own" if fetches_own else "it was too large or too old to be kept"
+        sightings = self._inspect([kept[index] for index in indices], fault, replays=obstacle is None)
+        sighting = culprit(sightings, fault)
+        if not (sighting and sighting.reproduced) and (error := _first_known([s.replay_error for s in sightings])):
+            obstacle = f"the replay failed with {error}"
+        return Location(sighting, obstacle, _first_known(ruined), _first_known(bad_gradients))
+
+    def _inspect(self, batches: list[KeptBatch], fault: Fault, *, replays: bool) -> list[Sighting]:
+        """What all ranks see in the batches under suspicion, up to the first that goes bad again."""
+        sightings: list[Sighting] = []
+        stage = Replay(self._trainer, self._member.session.accelerator, list(self._tallies.values()))
+        self.is_replaying = replays
+        try:
+            with stage if replays else nullcontext():
+                for kept in batches:
+                    replayed = stage.run(kept.take) if replays else None
+                    own = sight(kept.take, replayed, fault.kind, self._exchange.rank, is_intact=kept.is_intact)
+                    timeout_sec = REPORT_TIMEOUT_SEC if own.replay_error else DECISION_TIMEOUT_SEC
+                    seen = list(map(Sighting.from_json, self._exchange.all_gather(own, timeout_sec)))
+                    if fault.kind != "loss" or kept is batches[-1]:
+                        sightings += seen
+                        if any(each.reproduced for each in seen):
+                            break
+        finally:
+            self.is_replaying = False
+        return sightings
+
+    def _save(self, kept: dict[int, KeptBatch], sighting: Sighting | None, finding: Finding) -> str | None:
+        if sighting is None:
+            return None
+        is_here = sighting.rank == self._exchange.rank
+        path = self._folder.save(kept[sighting.batch_idx].take, finding) if is_here else None
+        return _first_known(self._exchange.all_gather(path))
+
+
+def sight(take: Take, replayed: Replayed | None, kind: str, rank: int, *, is_intact: bool = True) -> Sighting:
+    """What a batch, and its replay if there was one, show of a fault of this kind."""
+    rows = BatchRows(take.batch)
+    paths, samples = rows.bad_inputs()
+    sighting = Sighting(rank, take.moment.batch_idx, rows.count, paths, samples)
+    if paths and not is_intact:
+        sighting = sighting._replace(bad_inputs=None)
+    if replayed is None:
+        return sighting
+    shows = {
+        "loss": replayed.bad_loss is not None,
+        "gradient": replayed.bad_gradient,
+        "buffer": replayed.bad_statistics,
+    }
+    if shows[kind]:
+        return sighting._replace(reproduced=True, origin=replayed.origin)
+    return sighting._replace(replay_error=repr(replayed.error)[:_LONGEST_ERROR] if replayed.error else None)
+
+
+def _first_known(values: Sequence[str | None]) -> str | None:
+    return next((each for each in values if each is not None), None)

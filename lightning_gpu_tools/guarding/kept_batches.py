@@ -1,0 +1,92 @@
+"""Keeps each batch, and the random state that it met, until its update is known to be good."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gpu_tools.guarding.update_watch import Window
+from lightning_gpu_tools.probing.random_streams import RandomStreams
+from lightning_gpu_tools.probing.replay import Take
+from lightning_gpu_tools.probing.snapshot import Attributes
+from lightning_gpu_tools.sizes import MiB
+from lightning_gpu_tools.trainer.batch_tensors import cloned, rebuilt
+from lightning_gpu_tools.trainer.batches import tensor_bytes
+from lightning_gpu_tools.trainer.rehearsal import Moment
+from lightning_gpu_tools.trainer.session import Session
+
+# Of the batches before the current one, which would otherwise have been freed.
+MOST_KEPT_BYTES, _MOST_KEPT_BATCHES = 256 * MiB, 256
+
+
+@dataclass
+class KeptBatch:
+    window: Window
+    take: Take
+    versions: list[tuple[Tensor, int]]
+    is_copy: bool
+    is_intact: bool = True
+    size_bytes: int = 0
+
+
+class KeptBatches:
+    """Holds references. It copies tensors only for a step that is known to write over its batch, and for the first."""
+
+    def __init__(self, session: Session) -> None:
+        self._trainer = session.trainer
+        generators = Attributes(session.trainer.lightning_module.modules()).generators
+        self._streams = RandomStreams(session.accelerator, generators)
+        self._kept: deque[KeptBatch] = deque()
+        self._earlier_bytes = 0
+        self._step_writes: bool | None = None
+        self._latest: KeptBatch | None = None
+
+    def of(self, window: Window) -> dict[int, KeptBatch]:
+        return {each.take.moment.batch_idx: each for each in self._kept if each.window is window}
+
+    def keep(self, window: Window, batch: Any, step: int, batch_idx: int) -> None:
+        """The step is about to run."""
+        if self._kept:
+            self._make_room()
+        if batch is None:  # the step fetches its own
+            return
+        versions, copies = [], self._step_writes is not False
+
+        def note(tensor: Tensor) -> Tensor:
+            if not tensor.is_inference():
+                versions.append((tensor, tensor._version))
+            return cloned(tensor) if copies else tensor
+
+        try:
+            twin = rebuilt(batch, note)  # a step may also pop from its batch
+        except Exception:  # a container with rules of its own
+            twin, copies = batch, False
+        moment = Moment(self._trainer.current_epoch, step, batch_idx)
+        self._latest = KeptBatch(window, Take(twin, moment, self._streams.read()), versions, copies)
+        self._kept.append(self._latest)
+
+    def note_changes(self) -> None:
+        """The step has run."""
+        if (latest := self._latest) is not None:
+            wrote = any(tensor._version != version for tensor, version in latest.versions)
+            latest.is_intact, latest.versions = latest.is_copy or not wrote, []
+            self._step_writes, self._latest = self._step_writes or wrote, None
+
+    def forget_those_judged(self) -> None:
+        while self._kept and self._kept[0].window.closed and not self._kept[0].window.unread_checks:
+            self._earlier_bytes -= self._kept.popleft().size_bytes
+
+    def _make_room(self) -> None:
+        if not (last := self._kept[-1]).size_bytes:
+            last.size_bytes = max(tensor_bytes(last.take.batch), 1)
+            self._earlier_bytes += last.size_bytes
+            if last.size_bytes <= MOST_KEPT_BYTES and self._trainer.strategy.root_device.type == "cpu":
+                # A loader's workers hand over batches in shared memory, of which a container has little.
+                last.take = last.take._replace(batch=rebuilt(last.take.batch, _unshared))
+        while self._kept and (self._earlier_bytes > MOST_KEPT_BYTES or len(self._kept) >= _MOST_KEPT_BATCHES):
+            self._earlier_bytes -= self._kept.popleft().size_bytes
+
+
+def _unshared(tensor: Tensor) -> Tensor:
+    return cloned(tensor) if not tensor.is_sparse and not tensor.is_nested and tensor.is_shared() else tensor

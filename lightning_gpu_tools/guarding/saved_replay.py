@@ -1,0 +1,72 @@
+"""Replays a batch that NaNGuard saved."""
+
+import os
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch import LightningModule
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.fault_findings import Location, update_finding
+from lightning_gpu_tools.diagnosis.numerics import Fault, FaultKind
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.guarding import batch_file
+from lightning_gpu_tools.guarding.inquiry import sight
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.hardware.finiteness import first_ruined
+from lightning_gpu_tools.probing.random_streams import RandomState
+from lightning_gpu_tools.probing.replay import Replay, Take
+from lightning_gpu_tools.trainer.empty_fit import in_an_empty_fit
+from lightning_gpu_tools.trainer.rehearsal import Moment
+
+
+def replay_batch(
+    model: LightningModule, path: str | os.PathLike[str], *, weights_only: bool = True, **trainer_options: Any
+) -> Finding | None:
+    """Run a saved batch through ``training_step`` and backward again, with the random state that it met.
+
+    Breakpoints and prints in the model work as usual. No optimizer steps, and the weights are left as they were.
+
+    Args:
+        model: With the weights that the batch saw, unless the file holds those (``NaNGuard(save_weights=True)``).
+        path: The file, as in ``finding.evidence["saved_to"]``.
+        weights_only: As for ``torch.load``. A batch of your own classes needs ``False``, which trusts the file.
+        trainer_options: For the ``Trainer`` that sets the model up, such as ``precision="32-true"``. The kind of
+            device and the precision are the run's by default. ``datamodule`` goes to its ``fit``.
+
+    Returns:
+        What was found, or ``None`` if the loss and the gradients were finite this time.
+    """
+    saved = batch_file.load(os.path.expanduser(os.fspath(path)), weights_only=weights_only)
+    is_here = saved["device"] in ("cuda", "mps") and torch.get_device_module(saved["device"]).is_available()
+    options = {"accelerator": saved["device"] if is_here else "cpu"}
+    if "plugins" not in trainer_options:  # the Trainer refuses a precision beside a plugin for it
+        options["precision"] = saved["precision"]
+    return in_an_empty_fit(model, options | trainer_options, lambda: _replay(model, saved))
+
+
+def _replay(model: LightningModule, saved: dict[str, Any]) -> Finding | None:
+    accelerator, random_state = Accelerator(model.device), RandomState(**saved["random_state"])
+    if accelerator.device.type != saved["device"]:
+        notices.warn(f"The batch ran on {saved['device']}. On {accelerator.device.type}, dropout draws other numbers.")
+        random_state = random_state._replace(device=None)
+    moment = Moment(*map(saved.__getitem__, Moment._fields))
+    take = Take(move_data_to_device(saved["batch"], accelerator.device), moment, random_state)
+    with Replay(model.trainer, accelerator) as replay:
+        if "state_dict" in saved:
+            model.load_state_dict(saved["state_dict"])
+        ruined_weight, replayed = first_ruined(model), replay.run(take)
+    kind: FaultKind
+    if replayed.bad_loss is not None:
+        kind = "loss"
+    elif replayed.bad_gradient or replayed.bad_statistics:
+        kind = "gradient" if replayed.bad_gradient else "buffer"
+    elif replayed.error is not None:
+        raise GPUToolsError(f"The replay failed with {replayed.error!r}.") from replayed.error
+    else:
+        return None
+    fault = Fault(moment.step, saved["rank"], moment.batch_idx, kind, str(replayed.bad_loss))
+    location = Location(sight(take, replayed, kind, saved["rank"]), ruined_weight=ruined_weight)
+    return update_finding(fault, 1, "replayed", location)

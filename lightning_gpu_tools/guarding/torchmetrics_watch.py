@@ -1,0 +1,124 @@
+"""Follows what goes into the model's torchmetrics. Accuracy is a fine number on logits that are all NaN."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.aggregation import BaseAggregator
+
+from lightning_gpu_tools.guarding.magnitudes import new_peak, raise_peak
+from lightning_gpu_tools.guarding.metric_states import State, flaw_of, state_of
+from lightning_gpu_tools.hardware.accelerator import Readback
+from lightning_gpu_tools.hardware.finiteness import extremes
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.batch_tensors import float_tensors
+from lightning_gpu_tools.trainer.intercept import around
+from lightning_gpu_tools.trainer.session import Member
+
+_MOST_TENSORS_IN_AN_UPDATE = 16  # a detector's predictions are a list of dicts
+
+
+class _Computed(NamedTuple):
+    """A result at the end of an epoch, with its state: the user may reset the metric before anyone can ask."""
+
+    path: str
+    state: State
+    result: Any
+
+
+class TorchmetricsWatch:
+    """A metric goes by its path in the model. One that is part of another, as in a wrapper, goes by the outer one's.
+
+    Attributes:
+        peaks: Of the predictions that have gone into each metric, on the device.
+        known_peaks: The same, as last received.
+    """
+
+    def __init__(self, member: Member) -> None:
+        self.peaks: dict[str, Tensor] = {}
+        self.known_peaks: dict[str, float] = {}
+        self.metrics: dict[str, Metric] = {}
+        self._member, self._accelerator = member, member.session.accelerator
+        self._paths: dict[int, tuple[str, Metric]] = {}  # with the metric, so that its id is not used again
+        self._sent: deque[tuple[int, list[str], Readback]] = deque()
+        self._computed: dict[int, _Computed] = {}
+
+    def find_metrics(self) -> None:
+        """Call it when the model is on its device. Later calls add the metrics that are new."""
+        for path, module in self._member.trainer.lightning_module.named_modules():
+            if isinstance(module, Metric) and id(module) not in self._paths and path not in self.metrics:
+                self.metrics[path], self.peaks[path] = module, new_peak(self._accelerator.device)
+                for part in module.modules():
+                    if isinstance(part, Metric) and id(part) not in self._paths:
+                        self._follow(part, path)
+
+    def path_of(self, metric: Metric) -> str | None:
+        return self._paths.get(id(metric), (None,))[0]
+
+    def takes_predictions(self, path: str) -> bool:
+        return not any(isinstance(each, BaseAggregator) for each in self.metrics[path].modules())
+
+    def clear(self) -> None:
+        for peak in self.peaks.values():
+            peak.zero_()
+
+    def send(self, step: int) -> None:
+        if self.peaks:
+            stacked = torch.stack(list(self.peaks.values()))
+            self._sent.append((step, list(self.peaks), self._accelerator.read_later(stacked)))
+
+    def receive(self, *, wait: bool) -> list[tuple[int, str]]:
+        """The metrics that are newly known to have had bad predictions, each with a step by which it had."""
+        bad = []
+        while self._sent and (wait or self._sent[0][2].arrived()):
+            step, paths, readback = self._sent.popleft()
+            for path, peak in zip(paths, readback.value(), strict=True):
+                if not math.isfinite(peak) and math.isfinite(self.known_peaks.get(path, 0.0)):
+                    bad.append((step, path))
+                self.known_peaks[path] = peak
+        return bad
+
+    def bad_results(self) -> dict[str, tuple[str, str] | None]:
+        """The metrics that came out non-finite at the end of this epoch, with what their state shows. It waits."""
+        results: dict[str, tuple[str, str] | None] = {}
+        for path, state, result in self._computed.values():
+            if not all(extremes(each).are_finite for each in float_tensors(result)):
+                results[path] = results.get(path) or flaw_of(state)
+        return results
+
+    def forget_results(self) -> None:
+        self._computed.clear()
+
+    def _follow(self, metric: Metric, path: str) -> None:
+        self._paths[id(metric)] = path, metric
+        cleanup = self._member.cleanup
+        # Both are attributes of the instance, which torchmetrics leaves out of copies and pickles.
+        if getattr(metric, "nan_strategy", "warn") in ("warn", "error", "disable"):  # else NaN is expected
+            around(cleanup, metric, "update", partial(_update, self.peaks[path]))
+        around(cleanup, metric, "compute", partial(self._compute, metric, path))
+
+    def _compute(self, metric: Metric, path: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = proceed(*args, **kwargs)
+        if not torch.compiler.is_compiling() and internals.is_between_epochs(self._member.trainer):
+            self._computed[id(metric)] = _Computed(path, state_of(metric), result)
+        return result
+
+
+def _update(peak: Tensor, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    predictions = args[0] if args else kwargs.get("preds", kwargs.get("value"))
+    if isinstance(predictions, Tensor):
+        raise_peak(peak, predictions)
+    elif torch.compiler.is_compiling():
+        pass
+    elif isinstance(predictions, float) and not math.isfinite(predictions):
+        peak.fill_(math.nan)
+    else:
+        for tensor in islice(float_tensors(predictions), _MOST_TENSORS_IN_AN_UPDATE):
+            raise_peak(peak, tensor)
+    return proceed(*args, **kwargs)

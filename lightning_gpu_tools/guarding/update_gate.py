@@ -1,0 +1,122 @@
+"""Stands between the gradients and each optimizer: asks for a ruling on the update, and carries it out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gpu_tools.guarding.update_watch import Ruling, UpdateWatch
+from lightning_gpu_tools.trainer import internals, scaler
+from lightning_gpu_tools.trainer.session import Member
+
+
+class _UpdateDropped(Exception):
+    """Leaves ``optimizer.step`` from within its closure. Even without gradients, some optimizers count a step."""
+
+
+class UpdateGate:
+    """Under a scaler it uses the scaler's own check of the gradients, and takes the place of the scaler's own wait."""
+
+    def __init__(self, member: Member, updates: UpdateWatch, *, skips: bool) -> None:
+        self._member, self._updates = member, updates
+        self._scaler = internals.loss_scaler(member.trainer)
+        self._hooked: list[Optimizer] = []
+        self._flagged: list[Optimizer] = []
+        self._doomed: Optimizer | None = None
+        self.before_clipping = member.untraced(self._before_clipping)
+        member.cleanup.callback(self.take_flags_back)
+        if self._scaler is not None:
+            scaler.around_wait(member.cleanup, self._scaler, self._step_unless_overflowed)
+            self._rule_for_scaler = member.untraced(self._rule_with_flags)
+        elif not member.trainer.lightning_module.automatic_optimization:
+            for optimizer in member.trainer.optimizers:
+                self._hook(optimizer)
+        if skips and self._scaler is None:
+            internals.after_clipping(member.cleanup, member.trainer, self._leave_doomed_step)
+            internals.around_optimizer_step(member.cleanup, member.trainer, _until_dropped)
+
+    def take_flags_back(self) -> None:
+        while self._flagged:
+            vars(self._flagged.pop()).pop("found_inf", None)
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._hooked and hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            self._hooked.append(optimizer)
+            hook = self._member.untraced(self._before_step)
+            self._member.cleanup.enter_context(optimizer.register_step_pre_hook(hook))
+
+    def _rule(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> Ruling:
+        if (
+            self._updates.automatic and not self._updates.in_batch
+        ):  # Lightning's learning-rate finder, without callbacks
+            return Ruling()
+        return self._member.attempt(self._updates.judge, optimizer, overflow_flag) or Ruling()
+
+    def _before_clipping(self, optimizer: Optimizer) -> None:
+        if self._scaler is not None:
+            if getattr(optimizer, "_step_supports_amp_scaling", False):
+                self._hook(optimizer)
+        elif self._is_dropped_by_host(optimizer, None):
+            # Zeros for now: the hooks and the clipping that follow expect gradients, and must not meet the bad ones.
+            optimizer.zero_grad(set_to_none=False)
+            self._doomed = optimizer
+
+    def _leave_doomed_step(self) -> None:
+        if self._doomed is not None:
+            optimizer, self._doomed = self._doomed, None
+            optimizer.zero_grad(set_to_none=True)
+            raise _UpdateDropped
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        """For a step that a scaler takes, or that bypasses Lightning, whose wrapper always passes a closure."""
+        if "closure" in kwargs or len(args) > 1:
+            return
+        self.take_flags_back()
+        if self._is_dropped_by_host(optimizer, vars(optimizer).get("found_inf")):
+            optimizer.zero_grad(set_to_none=True)  # a zero gradient would still move the weight, by momentum and decay
+
+    def _is_dropped_by_host(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> bool:
+        self.take_flags_back()
+        if overflow_flag is not None and self._scaler is None:
+            overflow_flag = torch.zeros_like(overflow_flag)  # the user's own scaler: routine, for all that we know
+        drop = self._rule(optimizer, overflow_flag).drop
+        if drop is not False:
+            self._keep_scale(optimizer, drop)
+        if isinstance(drop, Tensor):
+            if (scalers_flag := vars(optimizer).get("found_inf")) is None:
+                self._flagged.append(optimizer)
+            vars(optimizer)["found_inf"] = drop if scalers_flag is None else torch.maximum(scalers_flag, drop)
+        return drop is True
+
+    def _step_unless_overflowed(
+        self, proceed: Callable[..., Any], optimizer: Optimizer, state: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        drop, overflowed = self._rule_for_scaler(optimizer)
+        if drop:
+            return None
+        if overflowed is not None:
+            state = scaler.with_flag_on_host(state, overflowed)
+        return proceed(optimizer, state, *args, **kwargs)
+
+    def _rule_with_flags(self, optimizer: Optimizer) -> Ruling:
+        first, *others = scaler.overflow_flags(self._scaler, optimizer)
+        ruling = self._rule(optimizer, sum((each.to(first.device) for each in others), first))
+        if ruling.drop:
+            self._keep_scale(optimizer, True)
+            optimizer.zero_grad(set_to_none=True)
+        return ruling
+
+    def _keep_scale(self, optimizer: Optimizer, drop: bool | Tensor) -> None:
+        """A bad batch is no sign that the scale is too high, and a few in each thousand would make it collapse."""
+        if self._scaler is not None:
+            for flag in scaler.overflow_flags(self._scaler, optimizer):
+                flag.mul_(1 - drop.to(flag.device) if isinstance(drop, Tensor) else 0)
+
+
+def _until_dropped(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return proceed(*args, **kwargs)
+    except _UpdateDropped:
+        return None

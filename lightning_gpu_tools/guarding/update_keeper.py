@@ -1,0 +1,204 @@
+"""``action="raise"`` and ``"skip"``: keeps a bad update from the weights, and undoes the rest of its window.
+
+An update is ruled on in one of two ways. Usually the host waits for the check. But a fused optimizer can be handed the
+verdict on the device; buffers and metrics are then put back there too, and the host learns of it some steps later.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightning_gpu_tools.diagnosis.fault_findings import Consequence
+from lightning_gpu_tools.diagnosis.numerics import Fault, first_fault
+from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
+from lightning_gpu_tools.guarding import fused
+from lightning_gpu_tools.guarding.inquiry import Inquiry
+from lightning_gpu_tools.guarding.update_watch import Check, Ruling, UpdateWatch, is_bad_on_device
+from lightning_gpu_tools.probing.rollback import LARGEST_BUFFER_BYTES, BufferRollback, MetricRollback
+from lightning_gpu_tools.sizes import format_bytes
+from lightning_gpu_tools.trainer import internals, scaler
+from lightning_gpu_tools.trainer.session import Member
+
+
+class _StepAbandoned(GPUToolsError):
+    """Unwinds a step that is to end the run, so that it can be replayed, and is not counted as taken."""
+
+
+class UpdateKeeper(UpdateWatch):
+    """``most_skips`` is ``None`` for ``"raise"``. ``tallies`` are put back along with the metrics."""
+
+    def __init__(self, member: Member, inquiry: Inquiry, most_skips: int | None, tallies: dict[str, Tensor]) -> None:
+        super().__init__(member)
+        self._inquiry, self._most_skips = inquiry, most_skips
+        self._skips_in_a_row: dict[Optimizer | None, int] = {}
+        # To raise, waiting is the simpler way and the more exact. Only under a scaler is it ruled out.
+        runs_behind = self._accelerator.times_own_work and not self._accelerator.is_cpu
+        self._may_rule_on_device = runs_behind and (most_skips is not None or self._scaler is not None)
+        self._in_step = self._has_unchecked_batch = self._ranks_know = False
+        self._buffers = BufferRollback(self._trainer.lightning_module)
+        if self._buffers.too_large:
+            names, limit = ", ".join(self._buffers.too_large), format_bytes(LARGEST_BUFFER_BYTES)
+            member.say_once(f"buffers over {limit} are not put back after a bad batch: {names}.")
+        self._metrics: MetricRollback | None = None
+        self._metrics_are_saved = False
+        if most_skips is not None:
+            own = [each for each in self._trainer.lightning_module.modules() if isinstance(each, Metric)]
+            self._metrics = MetricRollback(lambda: own + internals.logged_accumulators(self._trainer), tallies)
+        internals.around_training_step(member.cleanup, self._trainer, self._run_step)
+
+    def judge(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> Ruling:
+        window, readings, flag = self.window, self._look(optimizer, overflow_flag), None
+        self._has_unchecked_batch = False
+        on_device = self._may_rule_on_device and fused.skips_on_device(optimizer)
+        if on_device or window.drop_flag is not None or self._exchange.size > 1:
+            flag = is_bad_on_device(readings)
+            if window.drop_flag is not None:
+                flag = torch.maximum(flag, window.drop_flag)
+            self._exchange.max_on_device(flag)
+        waits = not on_device or window.dropped or fused.would_make_state(optimizer)
+        check = self._enqueue(optimizer, flag, readings, wait=waits)
+        check.dropped_by_host = window.dropped
+        if on_device and flag is not None:
+            window.drop_flag = flag
+            if not waits:
+                return Ruling(flag)
+        # Ranks may differ in whether they waited just above, so none can count on the others to know.
+        self._ranks_know |= not on_device or self._exchange.size == 1
+        if not check.dropped:
+            return Ruling(False, check.verdict.gradient_flag > 0)
+        if not window.dropped:
+            window.dropped = True
+            self._inquiry.note_gradients(check)
+        if self._in_step and self._ranks_know and self._consequence(check) != "skipped":
+            raise _StepAbandoned("NaNGuard has stopped this step.")
+        return Ruling(True)
+
+    def before_batch(self, batch_idx: int) -> None:
+        # Ranks must act at one point. Lightning has just made each wait, for its own broadcast, so this costs nothing.
+        self.catch_up(wait=self._exchange.size > 1)
+        super().before_batch(batch_idx)
+        self._has_unchecked_batch = True
+        if self._metrics and not self._metrics_are_saved:
+            self._metrics.save()
+            self._metrics_are_saved = True
+
+    def end_batch(self) -> None:
+        super().end_batch()
+        if self.window.closed:
+            self._roll_back_metrics()
+        if self._ranks_know:  # of a step that a hook took
+            self._end_step()
+
+    def secure(self) -> None:
+        if self._in_step or self._inquiry.is_replaying:
+            return
+        if self._has_unchecked_batch:  # in mid-window, a bad batch has got as far as the buffers
+            self.judge(None, None)
+            self._end_step()
+        self.catch_up(wait=True)
+        if self.window.dropped:
+            self._roll_back_metrics()
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._metrics_are_saved = False  # they were computed and reset, which no skip must undo
+
+    def catch_up(self, *, wait: bool) -> None:
+        if self._in_step or (self._exchange.size > 1 and not wait):
+            return
+        while check := self._next_arrived(wait=wait):
+            if check.dropped:
+                self._after_drop(check)
+            elif check.optimizer is not None and not check.verdict.overflowed:
+                check.window.updated_weights = True
+                self._skips_in_a_row[check.optimizer] = self._skips_in_a_row[None] = 0
+        self._inquiry.batches.forget_those_judged()
+
+    def _open_window(self) -> None:
+        # Until the host learns that it must raise, the flag stays up, and the model stays as it was.
+        held_flag = self.window.drop_flag if self._most_skips is None and self.window.unread_checks else None
+        super()._open_window()
+        self.window.drop_flag = held_flag
+        self._buffers.save()
+        self._metrics_are_saved = False
+
+    def _run_step(self, proceed: Callable[..., Any], *args: Any) -> Any:
+        self._inquiry.batches.keep(self.window, args[-1].get("batch"), self._step, self._batch_idx)
+        self._in_step, outputs = True, None
+        try:
+            outputs = proceed(*args)
+            if self._has_unchecked_batch and self.automatic and not internals.is_accumulating(self._trainer):
+                self.window.closed = True
+                self.judge(None, None)  # no optimizer was asked, as under a scaler when the step returns None
+        except _StepAbandoned:
+            if self._scaler is not None:
+                scaler.forget_open_step(self._scaler)
+        finally:
+            self._in_step = False
+        self._inquiry.batches.note_changes()
+        if self.window.closed:
+            self._end_step()
+        return outputs
+
+    def _end_step(self) -> None:
+        window = self.window
+        if not window.dropped and window.drop_flag is not None and not self._buffers.restore_if(window.drop_flag):
+            window.dropped = bool(window.drop_flag)
+        if window.dropped:
+            self._buffers.restore()
+            self._roll_back_metrics()  # before any callback reads them; again when the batch has logged the rest
+        if self._ranks_know:
+            self._ranks_know = False
+            self.catch_up(wait=True)
+
+    def _roll_back_metrics(self) -> None:
+        window = self.window
+        if self._metrics is None or not self._metrics_are_saved:
+            return
+        if not window.dropped and window.drop_flag is not None and window.unread_checks:
+            window.growth = self._metrics.growth()
+            if not self._metrics.restore_if(window.drop_flag):
+                window.dropped = bool(window.drop_flag)
+        if window.dropped:
+            window.growth = []
+            self._metrics.restore()
+
+    def _consequence(self, check: Check) -> Consequence:
+        if self._most_skips is None:
+            return "raised"
+        return "skipped" if self._earlier_skips(check) < self._most_skips else "skipped too often"
+
+    def _earlier_skips(self, check: Check) -> int:
+        """In a row, and by windows: one ``training_step`` may make many updates."""
+        return self._skips_in_a_row.get(check.optimizer, 0) - (check.optimizer in check.window.counted_optimizers)
+
+    def _after_drop(self, check: Check) -> None:
+        window, consequence, earlier_skips = check.window, self._consequence(check), self._earlier_skips(check)
+        window.dropped, is_new = True, window.fault is None
+        while window.growth:
+            window.growth.pop().undo()
+        if window.fault is None:
+            faults = self._exchange.all_gather(check.fault(self._exchange.rank))
+            window.fault = first_fault([Fault(*fields) for fields in faults if fields], self._exchange.size)
+        if is_new or consequence != "skipped":
+            obstacle = partial(self._obstacle_to_replay, check)
+            finding = self._inquiry.report(window, window.fault, consequence, earlier_skips, obstacle)
+            if consequence != "skipped":
+                raise NonFiniteError(finding)
+        window.counted_optimizers.append(check.optimizer)
+        self._skips_in_a_row[check.optimizer] = earlier_skips + 1
+        if check.optimizer is not None:
+            values = self._member.outcome.values
+            values["skipped_steps"] = values.get("skipped_steps", 0) + 1
+
+    def _obstacle_to_replay(self, check: Check) -> str | None:
+        if check.window.updated_weights:
+            return "an earlier update of this batch had changed the weights"
+        if not all(later.dropped or later.verdict.overflowed for later in self._unread):
+            return 'the weights had moved on when the GPU\'s verdict arrived (action="raise" would locate it)'
+        return None

@@ -1,0 +1,186 @@
+"""Looks through each update's losses, gradients and running statistics, on the device."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_gpu_tools.diagnosis.numerics import COLLAPSED_LOSS_SCALE, Fault, Verdict
+from lightning_gpu_tools.hardware.accelerator import Readback
+from lightning_gpu_tools.hardware.finiteness import FinitenessCheck, RunningStatistics, local_values
+from lightning_gpu_tools.probing.rollback import Growth
+from lightning_gpu_tools.trainer import internals, scaler
+from lightning_gpu_tools.trainer.session import Member
+
+_MOST_LOSSES = 1024  # a module may never step an optimizer
+
+
+class Ruling(NamedTuple):
+    """What is to become of an update."""
+
+    drop: bool | Tensor = False  # a tensor is a flag on the device, 0.0 or 1.0
+    overflowed: bool | None = None  # by a scaler's own check, if the host has waited for that
+
+
+@dataclass(eq=False)
+class Window:
+    """The batches that go into one update, or under manual optimization into those of one ``training_step``."""
+
+    closed: bool = False  # its last batch has been checked
+    unread_checks: int = 0
+    updated_weights: bool = False
+    dropped: bool = False  # as far as the host knows
+    overflowed: bool = False
+    drop_flag: Tensor | None = None  # the same on the device, where the host has not waited
+    growth: list[Growth] = field(default_factory=list)
+    fault: Fault | None = None
+    counted_optimizers: list[Optimizer | None] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Check:
+    """One look at a window. Without an optimizer, it had no gradients to look at."""
+
+    window: Window
+    optimizer: Optimizer | None
+    step: int
+    batch_idx: int
+    loss_batch_indices: list[int]
+    readback: Readback
+    dropped_by_host: bool = False
+    _verdict: Verdict | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """Waits for the device, unless the readback has arrived."""
+        if self._verdict is None:
+            dropped, gradient, statistics, scale, *losses = self.readback.value()
+            self._verdict = Verdict(dropped, gradient, statistics, scale, losses)
+        return self._verdict
+
+    @property
+    def dropped(self) -> bool:
+        return self.dropped_by_host or self.verdict.dropped_flag > 0 or self.verdict.is_bad
+
+    def fault(self, rank: int) -> Fault | None:
+        return self.verdict.fault(self.step, rank, self.batch_idx, self.loss_batch_indices)
+
+
+class UpdateWatch(ABC):
+    """Follows the windows of a fit, and checks them. A subclass decides what follows."""
+
+    def __init__(self, member: Member) -> None:
+        self.window, self.in_batch = Window(closed=True), False
+        self.automatic = member.trainer.lightning_module.automatic_optimization
+        self._member, self._trainer, self._session = member, member.trainer, member.session
+        self._accelerator, self._exchange = member.session.accelerator, member.session.exchange
+        self._scaler = internals.loss_scaler(self._trainer)
+        self._zero = torch.zeros((), dtype=torch.float32, device=self._accelerator.device)
+        self._gradients = FinitenessCheck(self._accelerator.device)
+        self._statistics = RunningStatistics(self._trainer.lightning_module, self._accelerator.device)
+        self._losses: deque[tuple[Tensor, int]] = deque(maxlen=_MOST_LOSSES)
+        self._losses_checked = False
+        self._unread: deque[Check] = deque()
+        self._step = self._batch_idx = 0
+        note_loss = member.untraced(self._note_loss)
+
+        def backward(proceed: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+            note_loss(loss)
+            return proceed(loss, *args, **kwargs)
+
+        internals.around_backward(member.cleanup, self._trainer, backward)
+
+    @property
+    def first_unread_step(self) -> int | None:
+        return self._unread[0].step if self._unread else None
+
+    @abstractmethod
+    def judge(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> Ruling:
+        """``overflow_flag`` is a scaler's check of the gradients, where there is one."""
+
+    @abstractmethod
+    def catch_up(self, *, wait: bool) -> None:
+        """Act on the checks that have reached the host, or on all of them."""
+
+    def secure(self) -> None:
+        """Something is about to read the model or the metrics, outside a step and on every rank."""
+        self.catch_up(wait=True)
+
+    def before_batch(self, batch_idx: int) -> None:
+        self._batch_idx, self._step, self.in_batch = batch_idx, self._session.global_step, True
+        if self.window.closed:
+            self._open_window()
+
+    def end_batch(self) -> None:
+        """The batch has logged all that it will."""
+        self.in_batch = False
+
+    def end_epoch(self) -> None:
+        """Of any stage. A training epoch may have been cut short in mid-window."""
+        if self._trainer.training and self.automatic:
+            self.window.closed = True
+
+    def _open_window(self) -> None:
+        self.window = Window()
+        if self._losses_checked or self.automatic:  # by hand, a backward pass may follow a batch's last update
+            self._losses.clear()
+
+    def _note_loss(self, loss: Tensor) -> None:
+        if self._losses_checked:  # kept until now, since one backward pass may feed several optimizers
+            self._losses.clear()
+            self._losses_checked = False
+        if type(loss) is Tensor and not loss.ndim and loss.device == self._zero.device:
+            self._losses.append((loss.detach(), self._batch_idx))
+        elif (summary := self._member.attempt(self._summary_of, loss)) is not None:
+            self._losses.append((summary, self._batch_idx))
+
+    def _summary_of(self, loss: Tensor) -> Tensor:
+        return local_values(loss).abs().amax().to(self._zero.device, non_blocking=not self._zero.is_cpu)
+
+    def _look(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> list[Tensor]:
+        """The fields of a `Verdict` but the first, as scalars on the device: the one pass over the gradients."""
+        if overflow_flag is None:
+            overflow_flag = self._zero if optimizer is None else self._gradients.any_non_finite(gradients_of(optimizer))
+        scale = self._scaler and scaler.scale_on_device(self._scaler)
+        statistics = self._statistics.any_non_finite() if self._statistics else self._zero
+        self._losses_checked = True
+        return [overflow_flag, statistics, self._zero if scale is None else scale, *(loss for loss, _ in self._losses)]
+
+    def _enqueue(
+        self, optimizer: Optimizer | None, drop_flag: Tensor | None, readings: list[Tensor], *, wait: bool
+    ) -> Check:
+        stacked = torch.stack([self._zero if drop_flag is None else drop_flag, *readings])
+        readback = self._accelerator.read_later(stacked.cpu() if wait else stacked)
+        indices = [batch_idx for _, batch_idx in self._losses]
+        check = Check(self.window, optimizer, self._step, self._batch_idx, indices, readback)
+        self._unread.append(check)
+        self.window.unread_checks += 1
+        self.window.closed |= optimizer is not None
+        return check
+
+    def _next_arrived(self, *, wait: bool) -> Check | None:
+        if not self._unread or not (wait or self._unread[0].readback.arrived()):
+            return None
+        check = self._unread.popleft()
+        check.window.overflowed |= check.verdict.overflowed
+        check.window.unread_checks -= 1
+        return check
+
+
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    groups = optimizer.param_groups
+    return [gradient for group in groups for each in group["params"] if (gradient := each.grad) is not None]
+
+
+def is_bad_on_device(readings: list[Tensor]) -> Tensor:
+    """`Verdict.is_bad`, as a float32 flag of exactly 0 or 1, which is what a fused optimizer wants."""
+    gradient, statistics, scale, *losses = readings
+    bad = (gradient * (scale < COLLAPSED_LOSS_SCALE) + statistics) > 0
+    if losses:
+        bad |= (torch.stack(losses) * 0).sum().isnan()  # 0 times infinity is NaN
+    return bad.float()

@@ -1,0 +1,77 @@
+"""Reads and sets every random generator that a step may draw from."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+
+
+class RandomState(NamedTuple):
+    python: Any
+    numpy: Any
+    torch: Tensor
+    device: Tensor | None
+    own: list[Any]  # of the generators that the model holds
+
+    def as_plain_dict(self) -> dict[str, Any]:
+        """Without NumPy's types, which ``torch.load(weights_only=True)`` refuses."""
+        return {name: _plain(state) for name, state in self._asdict().items()}
+
+
+class RandomStreams:
+    """The global generators of Python, NumPy, torch and the device, and any ``own`` ones. No method waits."""
+
+    def __init__(self, accelerator: Accelerator, own: Sequence[Any] = ()) -> None:
+        self._device, self._own = accelerator.device, own
+        self._module = accelerator.module if accelerator.has("get_rng_state", "set_rng_state") else None
+
+    def read(self) -> RandomState:
+        return RandomState(
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            torch.get_rng_state(),
+            self._module and self._module.get_rng_state(self._device),
+            list(map(generator_state, self._own)),
+        )
+
+    def write(self, state: RandomState) -> None:
+        random.setstate(state.python)
+        np.random.set_state(state.numpy)
+        torch.set_rng_state(state.torch)
+        if self._module is not None and state.device is not None:
+            self._module.set_rng_state(state.device, self._device)
+        for generator, own_state in zip(self._own, state.own, strict=False):
+            set_generator_state(generator, own_state)
+
+
+def generator_state(value: Any) -> Any:
+    """``None`` for what is no generator."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate()
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    return value.get_state(legacy=False) if isinstance(value, np.random.RandomState) else None
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return list(map(_plain, state))
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state

@@ -1,0 +1,118 @@
+"""Runs training batches again, to see where they go bad, and leaves no trace."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_gpu_tools.diagnosis.numerics import Origin
+from lightning_gpu_tools.hardware import host_memory
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.hardware.finiteness import first_non_finite, local_tensor, running_statistics
+from lightning_gpu_tools.probing.bad_rows import BatchRows
+from lightning_gpu_tools.probing.origin_trace import OriginTrace
+from lightning_gpu_tools.probing.random_streams import RandomState, RandomStreams
+from lightning_gpu_tools.probing.snapshot import Attributes, TensorValues
+from lightning_gpu_tools.sizes import format_bytes
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.batch_tensors import cloned, rebuilt
+from lightning_gpu_tools.trainer.batches import tensor_bytes
+from lightning_gpu_tools.trainer.rehearsal import Moment, Rehearsal
+
+
+class Take(NamedTuple):
+    """All that it takes to run a batch again, apart from the model."""
+
+    batch: Any
+    moment: Moment
+    random_state: RandomState
+
+
+class Replayed(NamedTuple):
+    bad_loss: float | None
+    bad_gradient: bool
+    bad_statistics: bool
+    origin: Origin | None
+    error: Exception | None
+
+
+def obstacle(trainer: Trainer, ranks_on_node: int) -> str | None:
+    """Why no batch can be replayed here, if that is so."""
+    if internals.is_a(trainer.strategy, "DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy"):
+        return f"{type(trainer.strategy).__name__} can't run a step without a trace"
+    # A step may write to weights, as to an averaged teacher's, so the replay needs a copy to put back.
+    copy_bytes = ranks_on_node * sum(tensor_bytes(local_tensor(each)) for each in trainer.lightning_module.parameters())
+    if copy_bytes > host_memory.ram_capacity().free_bytes / 2:
+        return f"the host has too little RAM free for a copy of the weights ({format_bytes(copy_bytes)})"
+    return None
+
+
+class Replay:
+    """Use as a context manager. On leaving it, model, gradients, Trainer and random streams are as they were.
+
+    It runs the bare module, so DDP exchanges nothing. Any other collective in the step runs, and needs every rank.
+    """
+
+    def __init__(self, trainer: Trainer, accelerator: Accelerator, also_keep: Sequence[Tensor] = ()) -> None:
+        self._trainer, self._accelerator, self._also_keep = trainer, accelerator, also_keep
+        self._model = trainer.lightning_module
+        self._rehearsal = Rehearsal(trainer)
+
+    def __enter__(self) -> "Replay":
+        with ExitStack() as stack:
+            attributes = Attributes(self._model.modules())
+            self._streams = RandomStreams(self._accelerator, attributes.generators)
+            stack.callback(self._streams.write, self._streams.read())
+            gradients = [(each, each.grad) for each in self._model.parameters()]
+            stack.callback(_set_gradients, gradients)
+            _set_gradients([(each, None) for each, _ in gradients])
+            metrics = [each for each in self._model.modules() if isinstance(each, Metric)]
+            states = [each for metric in metrics for each in metric.metric_state.values() if isinstance(each, Tensor)]
+            stack.callback(TensorValues(self._model, attributes.tensors, [*states, *self._also_keep]).restore)
+            schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
+            attributes.add([*self._rehearsal.stage_props(), *self._trainer.optimizers, *schedulers])
+            stack.callback(attributes.restore)
+            # Compiled code would miss the hooks, or compile again for them.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            self._rehearsal.hide(stack.enter_context(tempfile.TemporaryDirectory()))
+            # At its usual scale a healthy step overflows now and then.
+            scaler = internals.loss_scaler(self._trainer)
+            self._loss_scale = 1.0 if scaler is None else min(scaler.get_scale(), 1.0)
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def run(self, take: Take) -> Replayed:
+        batch, error = rebuilt(take.batch, cloned), None
+        self._streams.write(take.random_state)
+        statistics_were_finite = first_non_finite(running_statistics(self._model)) is None
+        with OriginTrace(self._model, BatchRows(take.batch)) as trace:
+
+            def prepare(loss: Tensor) -> Tensor:
+                trace.before_backward(loss)
+                return loss * self._loss_scale
+
+            try:
+                self._rehearsal.gradients_only(batch, take.moment, prepare)
+            except Exception as failure:
+                error = failure
+        origin = trace.origin()
+        statistic = first_non_finite(running_statistics(self._model)) if statistics_were_finite else None
+        if origin is None and statistic is not None:
+            origin = Origin(statistic.rpartition(".")[0], "forward", 0, made_there=True)
+        return Replayed(trace.bad_loss, trace.bad_gradient, statistic is not None, origin, error)
+
+
+def _set_gradients(gradients: list[tuple[Any, Tensor | None]]) -> None:
+    for parameter, gradient in gradients:
+        parameter.grad = gradient
