@@ -32,6 +32,7 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.nan_guard
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.ceiling
 	$(BIN)/python -m benchmarks.simulated

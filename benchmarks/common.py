@@ -1,11 +1,14 @@
-"""What the benchmarks share: the choice of device, and a Trainer that keeps quiet."""
+"""What the benchmarks share: the choice of device, turns, and a Trainer that keeps quiet."""
 
 import argparse
 import logging
 import multiprocessing.context
 import os
 import platform
+import random
 import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import lightning
@@ -24,6 +27,33 @@ def processes() -> multiprocessing.context.ForkServerContext:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "lightning_gpu_tools.callbacks"])
     return context
+
+
+def take_turns(
+    train: Callable[[str, str, int, Connection], None], setups: list[str], device: str, turns: int, warm_up_turns: int
+) -> dict[str, list[Any]]:
+    """Run ``train(setup, device, turns, referee)`` for each setup, in processes of which one runs at a time.
+
+    At the start of each turn, and after the last, it sends the referee a reading and waits for an answer. Returns the
+    readings that ended each turn.
+    """
+    context, pipes, players = processes(), {}, []
+    for setup in setups:
+        pipes[setup], far_end = context.Pipe()
+        players.append(context.Process(target=train, args=(setup, device, warm_up_turns + turns, far_end), daemon=True))
+        players[-1].start()
+        far_end.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    readings: dict[str, list[Any]] = {setup: [] for setup in setups}
+    for _ in range(warm_up_turns + turns):
+        for setup in random.sample(setups, len(setups)):
+            pipes[setup].send(None)
+            readings[setup].append(pipes[setup].recv())
+    for pipe, player in zip(pipes.values(), players, strict=True):
+        pipe.send(None)
+        player.join()
+    return {setup: each[warm_up_turns:] for setup, each in readings.items()}
 
 
 def describe_machine(device: str) -> str:

@@ -8,7 +8,6 @@ time" is the whole process's, so background threads count.
 """
 
 import os
-import random
 import statistics
 import tempfile
 import threading
@@ -77,31 +76,10 @@ def train(setup: str, device: str, turns: int, referee: Connection) -> None:
         trainer.fit(TakingTurns(referee), DataLoader(batches, batch_size=None))
 
 
-def play(device: str, turns: int) -> dict[str, list[tuple[float, float, float]]]:
-    """For each setup and turn: its wall time, and the CPU time so far of the process and of its sampler."""
-    context = common.processes()
-    pipes, processes = {}, []
-    for setup in SETUPS:
-        pipes[setup], far_end = context.Pipe()
-        processes.append(context.Process(target=train, args=(setup, device, turns, far_end), daemon=True))
-        processes[-1].start()
-        far_end.close()
-    for pipe in pipes.values():
-        pipe.recv()
-    readings: dict[str, list[tuple[float, float, float]]] = {setup: [] for setup in SETUPS}
-    for _ in range(turns):
-        for setup in random.sample(list(SETUPS), len(SETUPS)):
-            pipes[setup].send(None)
-            readings[setup].append(pipes[setup].recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(None)
-        process.join()
-    return {setup: each[WARM_UP_TURNS:] for setup, each in readings.items()}
-
-
 def one_round(device: str, turns: int) -> tuple[float, dict[str, list[float]]]:
     """A plain step, and the wall and CPU time that each setup adds to it, in microseconds."""
-    readings = play(device, WARM_UP_TURNS + turns)
+    # For each setup and turn: its wall time, and the CPU time so far of the process and of its sampler.
+    readings = common.take_turns(train, list(SETUPS), device, turns, WARM_UP_TURNS)
     wall_sec = {setup: [turn[0] for turn in turns] for setup, turns in readings.items()}
     cpu_sec = {
         setup: [(after[1] - after[2]) - (before[1] - before[2]) for before, after in pairwise(turns)]

@@ -100,7 +100,7 @@ class Planted(LightningModule):
         loss = (self.predict(batch).float() - batch[1]).square().mean()
         is_defined = (batch[2] != MARKS["metric"]).all().float()
         self.log("loss", loss, on_step=False, on_epoch=True, batch_size=ROWS, sync_dist=True)
-        self.log("ratio", is_defined / is_defined)
+        self.log("ratio", is_defined / is_defined, batch_size=ROWS)
         return loss
 
     def training_step(self, batch, batch_idx):
@@ -135,10 +135,15 @@ class TwoOptimizers(Manual):
         return [self.make_optimizer(first), self.make_optimizer(self.net.last.parameters())]
 
 
-def compiled(kind, backend="aot_eager"):
+def compiled(kind, backend="eager"):
     """Makes such a model with its steps compiled. Dynamo can't trace Lightning's own `log`."""
     kind = type(kind.__name__, (kind,), {"log": torch.compiler.disable(LightningModule.log)})
-    return lambda *args, **kwargs: torch.compile(kind(*args, **kwargs), backend=backend)
+
+    def make(*args, **kwargs):
+        torch._dynamo.reset()  # each Trainer compiles anew, and after eight dynamo would give up
+        return torch.compile(kind(*args, **kwargs), backend=backend)
+
+    return make
 
 
 class _ScalerOnly(MixedPrecision):

@@ -6,6 +6,7 @@ import pickle
 import random
 import signal
 import threading
+from inspect import isfunction
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torchmetrics import Metric
 
 from lightning_gpu_tools import (
     GPUParticipationChecker,
@@ -79,7 +81,10 @@ def traces(trainer):
     owners = (trainer, trainer.strategy, trainer.precision_plugin, trainer._logger_connector, trainer.fit_loop)
     owners += (trainer._checkpoint_connector,)
     for owner in (*owners, loop, loop.val_loop, *model.modules(), *trainer.optimizers):
-        found += [name for name, value in vars(owner).items() if callable(value) and hasattr(type(owner), name)]
+        own = {
+            name: value for name, value in vars(owner).items() if not (isinstance(owner, Metric) and isfunction(value))
+        }
+        found += [name for name, value in own.items() if callable(value) and hasattr(type(owner), name)]
         found += [name for name, value in vars(owner).items() if name.endswith("_hooks") and value]
     for callback in trainer.callbacks:
         found += [name for name in vars(callback) if name.startswith("on_") and hasattr(type(callback), name)]

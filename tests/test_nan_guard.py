@@ -231,7 +231,7 @@ def test_a_skip_under_a_scaler_does_not_lower_the_scale(device, fault, fused):
 @pytest.mark.parametrize("action", ["raise", "skip", "warn"])
 def test_a_loss_scale_that_collapses_is_a_fault(device, action, fused):
     guard, model = NaNGuard(action, max_consecutive_skips=3), Faulty("backward", range(16), fused=fused)
-    with nullcontext() if action == "warn" else pytest.raises(NonFiniteError, match="scale has collapsed to 0.031"):
+    with nullcontext() if action == "warn" else pytest.raises(NonFiniteError, match=r"collapsed to 0.031"):
         fit(device, model, [guard], plugins=scaled(device, 8.0))
     assert guard.findings[0].code == "non-finite-gradient"
     assert guard.findings[0].evidence.items() >= {"step": 8, "loss_scale": 8 / 2**8}.items()

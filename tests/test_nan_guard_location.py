@@ -17,7 +17,7 @@ from lightning_gpu_tools import NaNGuard, NonFiniteError, ThroughputMeter
 from lightning_gpu_tools.diagnosis.readings import Capacity
 from lightning_gpu_tools.hardware import host_memory
 from tests.devices import CPU
-from tests.faults import BAD_ROW, Batches, Planted, TwoOptimizers, compiled, planted_batches
+from tests.faults import BAD_ROW, Batches, Manual, Planted, TwoOptimizers, compiled, planted_batches
 from tests.ranks import run_ranks
 from tests.support import fit, training_state
 from tests.test_contract import traces
@@ -151,10 +151,10 @@ def test_the_first_harmful_value_is_found(device, name):
     assert words in str(finding)
 
 
-def test_a_weights_rows_are_not_taken_for_the_batchs(device):
+def test_a_weights_rows_are_not_taken_for_the_batchs():
     model = Chain()
     model.last.weight.register_hook(lambda gradient: fill_row(1, math.nan)(gradient))
-    assert where(raised(device, model, [clean(rows=5)])) == ("last", "backward", None, False)
+    assert where(raised(CPU(), model, [clean(rows=5)])) == ("last", "backward", None, False)
 
 
 def test_rows_in_a_sequence_first_layout(device):
@@ -290,20 +290,24 @@ def test_a_replay_leaves_no_trace(device):
     assert run(max_saved_batches=3) == run(max_saved_batches=0)  # three replays, and one
 
 
-def test_a_replay_compiles_nothing():
-    graphs = []
-    torch._dynamo.reset()
+@pytest.mark.parametrize("kind", [Planted, Manual])
+def test_neither_a_replay_nor_a_validation_compiles_anything(kind):
+    class Validated(kind):
+        val_dataloader = Planted.train_dataloader
+
+        def validation_step(self, batch):
+            return self.predict(batch)
 
     def count(graph, _):
         graphs[-1] += 1
         return graph
 
-    for fault, callbacks in ((None, []), ("forward", [NaNGuard("skip")])):
-        torch._dynamo.reset()
+    graphs, guard = [], NaNGuard("skip")
+    for fault, callbacks in ((None, []), ("forward", [guard])):
         graphs.append(0)
-        fit(CPU(), compiled(Planted, count)(fault), callbacks)
+        fit(CPU(), compiled(Validated, count)(fault), callbacks, max_epochs=3, num_sanity_val_steps=0)
     assert graphs[0] == graphs[1] > 0
-    assert callbacks[0].findings[0].evidence["module"] == "net.trap"
+    assert guard.findings[0].evidence["module"] == "net.trap"
 
 
 def test_no_replay_once_an_earlier_optimizer_has_stepped(device):

@@ -228,7 +228,6 @@ class Classifies(Planted):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_bad_predictions_in_training(is_compiled):
-    torch._dynamo.reset()
     guard = NaNGuard()
     fit(CPU(), (compiled(Classifies) if is_compiled else Classifies)("metric", bad_batches=(2,)), [guard])
     assert reasons(guard) == [("train_accuracy", "diverged", "predictions")]

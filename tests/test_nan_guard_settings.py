@@ -245,7 +245,6 @@ def check_every_fault(device, setting, ranks=1):
 def test_every_fault(device, name):
     if device.name == "simgpu" and SETTINGS[name].needs:
         pytest.skip(f"the simulated GPU has no {SETTINGS[name].needs}")
-    torch._dynamo.reset()
     check_every_fault(device, SETTINGS[name])
 
 

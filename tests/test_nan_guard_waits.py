@@ -161,7 +161,9 @@ def test_a_checkpoint_counts_the_skips_that_the_host_had_not_heard_of(gpu, tmp_p
 def test_a_late_raise_holds_the_model_still_and_lets_no_checkpoint_through(gpu, tmp_path):
     checkpoint = ModelCheckpoint(tmp_path, every_n_train_steps=3, save_last=True)
     hold_up = AtBatch(3, lambda _: gpu.work(0.2))
-    trainer = make_trainer(gpu, [hold_up, NaNGuard(), checkpoint], plugins=scaled(gpu), enable_checkpointing=True)
+    trainer = make_trainer(
+        gpu, [hold_up, NaNGuard(), checkpoint], plugins=scaled(gpu), enable_checkpointing=True, logger=False
+    )
     with pytest.raises(NonFiniteError) as error:
         trainer.fit(Measured("forward", fused_adam, gpu, bad_batches=(3,)))
     assert trainer.global_step > 4
@@ -196,6 +198,6 @@ def test_the_batches_that_it_keeps_are_bounded(machine, gpu):
 
     guard = NaNGuard()
     gpu.module.reset_peak_memory_stats(0)
-    with pytest.raises(NonFiniteError, match="batch 1.* too large or too old to be kept"):
+    with pytest.raises(NonFiniteError, match=r"batch 1.* too large or too old to be kept"):
         fit(gpu, Heavy("input", bad_batches=(1,)), [guard], accumulate_grad_batches=8)
     assert simgpu.card().peak_allocated < 410 << 20

@@ -77,6 +77,7 @@ class Clues(NamedTuple):
     output_peak: tuple[str, float] | None = None  # the worst module's
     input_peak: float | None = None  # of what went into a torchmetrics metric
     takes_predictions: bool = True  # and not plain values, as MeanMetric does
+    is_of_training: bool = False
     state_flaw: tuple[str, str] | None = None  # a reason, and the state that shows it
 
 
@@ -123,7 +124,9 @@ def explain(clues: Clues) -> tuple[str, str]:
         return clues.state_flaw
     if clues.output_peak is not None:
         return "division", "the weights and the model's outputs are finite"
-    return "division", "the weights are finite" if clues.weights_are_finite else "the loss and gradients are finite"
+    if clues.weights_are_finite and not clues.is_of_training:
+        return "division", "the weights are finite (the model's outputs could not be watched)"
+    return "division", "the loss and the gradients are finite"
 
 
 def metric_findings(metrics: Sequence[BadMetric], applied: Sequence[Fault], severity: Severity) -> list[Finding]:

@@ -93,7 +93,8 @@ class Inquiry:
         sighting = culprit(sightings, fault)
         if not (sighting and sighting.reproduced) and (error := _first_known([s.replay_error for s in sightings])):
             obstacle = f"the replay failed with {error}"
-        return Location(sighting, obstacle, _first_known(ruined), _first_known(bad_gradients))
+        last_bad_gradient = _first_known(bad_gradients) if fault.kind == "gradient" else None
+        return Location(sighting, obstacle, _first_known(ruined), last_bad_gradient)
 
     def _inspect(self, batches: list[KeptBatch], fault: Fault, *, replays: bool) -> list[Sighting]:
         """What all ranks see in the batches under suspicion, up to the first that goes bad again."""

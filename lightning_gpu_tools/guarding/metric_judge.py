@@ -85,7 +85,7 @@ class MetricJudge:
         return [Source(path, (path,), metric, is_of_training=self._trainer.training, is_from_epoch_hook=False)]
 
     def _explained(self, step: int, source: Source, path: str | None, clues: Clues, first_step: int) -> BadMetric:
-        clues = clues._replace(name=source.name)
+        clues = clues._replace(name=source.name, is_of_training=source.is_of_training)
         if source.is_of_training:  # those outputs are of validation
             clues = clues._replace(model_input_peak=None, output_peak=None)
         if path is not None:

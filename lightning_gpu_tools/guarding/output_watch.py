@@ -1,6 +1,7 @@
 """Follows what goes into and out of the model in validation and test, to tell a diverged model from a 0/0."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -8,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric, MetricCollection
 
 from lightning_gpu_tools.guarding.magnitudes import new_peak, raise_peak
-from lightning_gpu_tools.probing.flop_count import has_compiled_code
 from lightning_gpu_tools.trainer.batch_tensors import float_tensors
 
 # A model may return every layer's cache, and a cell may be called for every token.
@@ -24,6 +25,9 @@ class OutputWatch:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
         self._hooks = ExitStack()
+        # The same hooks under the same key each time, or compiled code would compile again for every validation.
+        self._key = RemovableHandle(OrderedDict()).id
+        self._hook_of: dict[str, Any] = {}
         self._output_peaks: dict[str, Tensor] = {}
         self._input_peak: Tensor | None = None
         self._calls = 0
@@ -32,10 +36,12 @@ class OutputWatch:
         self.stop()
         self._output_peaks, self._input_peak, self._calls = {}, new_peak(self._device), 0
         for name, module in _outermost(self._model, ""):
-            # Compiled code would compile again for each new hook, and a hooked encoder layer leaves its fast path.
-            may_be_traced = has_compiled_code() and not hasattr(module, "_orig_mod")
-            if not may_be_traced and not isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule):
-                self._hooks.enter_context(module.register_forward_hook(_Hook(self, name), with_kwargs=True))
+            # A hooked encoder layer would leave its fast path, and round differently.
+            if not isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule):
+                hook = self._hook_of.setdefault(name, _Hook(self, name))
+                for hooks, value in ((module._forward_hooks, hook), (module._forward_hooks_with_kwargs, True)):
+                    hooks[self._key] = value
+                    self._hooks.callback(hooks.pop, self._key, None)
 
     def stop(self) -> None:
         self._hooks.close()

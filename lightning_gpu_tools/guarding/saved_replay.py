@@ -18,6 +18,7 @@ from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.finiteness import first_ruined
 from lightning_gpu_tools.probing.random_streams import RandomState
 from lightning_gpu_tools.probing.replay import Replay, Take
+from lightning_gpu_tools.trainer.batch_tensors import rebuilt
 from lightning_gpu_tools.trainer.empty_fit import in_an_empty_fit
 from lightning_gpu_tools.trainer.rehearsal import Moment
 
@@ -53,7 +54,10 @@ def _replay(model: LightningModule, saved: dict[str, Any]) -> Finding | None:
         notices.warn(f"The batch ran on {saved['device']}. On {accelerator.device.type}, dropout draws other numbers.")
         random_state = random_state._replace(device=None)
     moment = Moment(*map(saved.__getitem__, Moment._fields))
-    take = Take(move_data_to_device(saved["batch"], accelerator.device), moment, random_state)
+    batch = rebuilt(saved["batch"], lambda tensor: tensor.to(accelerator.device))
+    take = Take(
+        move_data_to_device(batch, accelerator.device) if batch is saved["batch"] else batch, moment, random_state
+    )
     with Replay(model.trainer, accelerator) as replay:
         if "state_dict" in saved:
             model.load_state_dict(saved["state_dict"])

@@ -63,10 +63,9 @@ class UpdateKeeper(UpdateWatch):
         waits = not on_device or window.dropped or fused.would_make_state(optimizer)
         check = self._enqueue(optimizer, flag, readings, wait=waits)
         check.dropped_by_host = window.dropped
-        if on_device and flag is not None:
+        if flag is not None and not waits:
             window.drop_flag = flag
-            if not waits:
-                return Ruling(flag)
+            return Ruling(flag)
         # Ranks may differ in whether they waited just above, so none can count on the others to know.
         self._ranks_know |= not on_device or self._exchange.size == 1
         if not check.dropped:

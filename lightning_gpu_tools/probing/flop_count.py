@@ -41,15 +41,12 @@ def is_profiled() -> bool:
     return bool(_C._autograd._profiler_enabled())
 
 
-def has_compiled_code() -> bool:
-    """Whether ``torch.compile`` has been used in this process."""
-    backends = torch._dynamo.eval_frame.cached_backends.values()  # of each torch.compile, before its first call
-    return bool(compiled_graphs()) or any(backends)
-
-
 def can_count() -> bool:
     """In older releases, compiled code that meets a dispatch mode falls back to eager for good."""
-    return torch.__version__ >= "2.13" or not has_compiled_code()
+    if torch.__version__ >= "2.13":
+        return True
+    backends = torch._dynamo.eval_frame.cached_backends.values()  # of each torch.compile, before its first call
+    return not compiled_graphs() and not any(backends)
 
 
 class FlopCount(TorchDispatchMode):
