@@ -54,6 +54,11 @@ class Verdict(NamedTuple):
         return Fault(step, rank, batch_idx, "buffer", None, None, ruins_model)
 
 
+def is_spotless(fields: Sequence[float]) -> bool:
+    """A shortcut through a `Verdict`'s fields, the losses spread out: no flag is up, and all is finite."""
+    return not any(fields[:3]) and math.isfinite(sum(fields))
+
+
 class Origin(NamedTuple):
     """Where a replay first met a value that was not finite."""
 

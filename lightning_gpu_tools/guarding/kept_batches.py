@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gpu_tools.guarding.update_watch import Window
-from lightning_gpu_tools.probing.random_streams import RandomStreams
+from lightning_gpu_tools.probing.random_streams import RandomState, RandomStreams
 from lightning_gpu_tools.probing.replay import Take
 from lightning_gpu_tools.probing.snapshot import Attributes
 from lightning_gpu_tools.sizes import MiB
@@ -20,14 +20,18 @@ from lightning_gpu_tools.trainer.session import Session
 MOST_KEPT_BYTES, _MOST_KEPT_BATCHES = 256 * MiB, 256
 
 
-@dataclass
+@dataclass(slots=True)
 class KeptBatch:
     window: Window
-    take: Take
-    versions: list[tuple[Tensor, int]]
-    is_copy: bool
+    batch: Any
+    moment: tuple[int, int, int]
+    random_state: RandomState
     is_intact: bool = True
     size_bytes: int = 0
+
+    @property
+    def take(self) -> Take:
+        return Take(self.batch, Moment(*self.moment), self.random_state)
 
 
 class KeptBatches:
@@ -40,7 +44,9 @@ class KeptBatches:
         self._kept: deque[KeptBatch] = deque()
         self._earlier_bytes = 0
         self._step_writes: bool | None = None
-        self._latest: KeptBatch | None = None
+        # Of the step that is running.
+        self._is_copied = False
+        self._versions: list[tuple[Tensor, int]] = []
 
     def of(self, window: Window) -> dict[int, KeptBatch]:
         return {each.take.moment.batch_idx: each for each in self._kept if each.window is window}
@@ -49,29 +55,29 @@ class KeptBatches:
         """The step is about to run."""
         if self._kept:
             self._make_room()
+        self._is_copied, self._versions = self._step_writes is not False, []
         if batch is None:  # the step fetches its own
             return
-        versions, copies = [], self._step_writes is not False
-
-        def note(tensor: Tensor) -> Tensor:
-            if not tensor.is_inference():
-                versions.append((tensor, tensor._version))
-            return cloned(tensor) if copies else tensor
-
         try:
-            twin = rebuilt(batch, note)  # a step may also pop from its batch
+            batch = rebuilt(batch, self._held)  # a step may also pop from its batch
         except Exception:  # a container with rules of its own
-            twin, copies = batch, False
-        moment = Moment(self._trainer.current_epoch, step, batch_idx)
-        self._latest = KeptBatch(window, Take(twin, moment, self._streams.read()), versions, copies)
-        self._kept.append(self._latest)
+            self._is_copied = False
+        self._kept.append(
+            KeptBatch(window, batch, (self._trainer.current_epoch, step, batch_idx), self._streams.read())
+        )
+
+    def _held(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_inference():
+            self._versions.append((tensor, tensor._version))
+        return cloned(tensor) if self._is_copied else tensor
 
     def note_changes(self) -> None:
         """The step has run."""
-        if (latest := self._latest) is not None:
-            wrote = any(tensor._version != version for tensor, version in latest.versions)
-            latest.is_intact, latest.versions = latest.is_copy or not wrote, []
-            self._step_writes, self._latest = self._step_writes or wrote, None
+        self._step_writes = bool(self._step_writes)
+        for tensor, version in self._versions:
+            if tensor._version != version:
+                self._step_writes, self._kept[-1].is_intact = True, self._is_copied
+        self._versions = []
 
     def forget_those_judged(self) -> None:
         while self._kept and self._kept[0].window.closed and not self._kept[0].window.unread_checks:
@@ -79,11 +85,11 @@ class KeptBatches:
 
     def _make_room(self) -> None:
         if not (last := self._kept[-1]).size_bytes:
-            last.size_bytes = max(tensor_bytes(last.take.batch), 1)
+            last.size_bytes = max(tensor_bytes(last.batch), 1)
             self._earlier_bytes += last.size_bytes
             if last.size_bytes <= MOST_KEPT_BYTES and self._trainer.strategy.root_device.type == "cpu":
                 # A loader's workers hand over batches in shared memory, of which a container has little.
-                last.take = last.take._replace(batch=rebuilt(last.take.batch, _unshared))
+                last.batch = rebuilt(last.batch, _unshared)
         while self._kept and (self._earlier_bytes > MOST_KEPT_BYTES or len(self._kept) >= _MOST_KEPT_BATCHES):
             self._earlier_bytes -= self._kept.popleft().size_bytes
 

@@ -38,9 +38,9 @@ class OutputWatch:
         for name, module in _outermost(self._model, ""):
             # A hooked encoder layer would leave its fast path, and round differently.
             if not isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule):
-                hook = self._hook_of.setdefault(name, _Hook(self, name))
-                for hooks, value in ((module._forward_hooks, hook), (module._forward_hooks_with_kwargs, True)):
-                    hooks[self._key] = value
+                module._forward_hooks[self._key] = self._hook_of.setdefault(name, _Hook(self, name))
+                module._forward_hooks_with_kwargs[self._key] = True
+                for hooks in (module._forward_hooks, module._forward_hooks_with_kwargs):
                     self._hooks.callback(hooks.pop, self._key, None)
 
     def stop(self) -> None:

@@ -78,12 +78,14 @@ class UpdateGate:
             optimizer.zero_grad(set_to_none=True)  # a zero gradient would still move the weight, by momentum and decay
 
     def _is_dropped_by_host(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> bool:
-        self.take_flags_back()
+        if self._flagged:
+            self.take_flags_back()
         if overflow_flag is not None and self._scaler is None:
             overflow_flag = torch.zeros_like(overflow_flag)  # the user's own scaler: routine, for all that we know
         drop = self._rule(optimizer, overflow_flag).drop
-        if drop is not False:
-            self._keep_scale(optimizer, drop)
+        if drop is False:
+            return False
+        self._keep_scale(optimizer, drop)
         if isinstance(drop, Tensor):
             if (scalers_flag := vars(optimizer).get("found_inf")) is None:
                 self._flagged.append(optimizer)

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.fault_findings import Consequence
-from lightning_gpu_tools.diagnosis.numerics import Fault, first_fault
+from lightning_gpu_tools.diagnosis.numerics import Fault, first_fault, is_spotless
 from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
 from lightning_gpu_tools.guarding import fused
 from lightning_gpu_tools.guarding.inquiry import Inquiry
-from lightning_gpu_tools.guarding.update_watch import Check, Ruling, UpdateWatch, is_bad_on_device
+from lightning_gpu_tools.guarding.update_watch import GO_AHEAD, Check, Ruling, UpdateWatch, Window, is_bad_on_device
 from lightning_gpu_tools.probing.rollback import LARGEST_BUFFER_BYTES, BufferRollback, MetricRollback
 from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.trainer import internals, scaler
@@ -52,20 +52,21 @@ class UpdateKeeper(UpdateWatch):
         internals.around_training_step(member.cleanup, self._trainer, self._run_step)
 
     def judge(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> Ruling:
-        window, readings, flag = self.window, self._look(optimizer, overflow_flag), None
+        window, readings = self.window, self._look(optimizer, overflow_flag)
         self._has_unchecked_batch = False
         on_device = self._may_rule_on_device and fused.skips_on_device(optimizer)
         if on_device or window.drop_flag is not None or self._exchange.size > 1:
-            flag = is_bad_on_device(readings)
-            if window.drop_flag is not None:
-                flag = torch.maximum(flag, window.drop_flag)
-            self._exchange.max_on_device(flag)
-        waits = not on_device or window.dropped or fused.would_make_state(optimizer)
-        check = self._enqueue(optimizer, flag, readings, wait=waits)
+            readings[0] = self._shared_flag(readings)
+        if on_device and not window.dropped and not fused.would_make_state(optimizer):
+            self._enqueue(optimizer, torch.stack(readings))
+            window.drop_flag = readings[0]
+            return Ruling(readings[0])
+        verdict = torch.stack(readings).cpu()  # the one wait
+        if not (window.dropped or self._unread) and is_spotless(verdict.tolist()):  # as nearly every step is
+            self._after_update(window, optimizer)
+            return GO_AHEAD
+        check = self._enqueue(optimizer, verdict)
         check.dropped_by_host = window.dropped
-        if flag is not None and not waits:
-            window.drop_flag = flag
-            return Ruling(flag)
         # Ranks may differ in whether they waited just above, so none can count on the others to know.
         self._ranks_know |= not on_device or self._exchange.size == 1
         if not check.dropped:
@@ -77,9 +78,18 @@ class UpdateKeeper(UpdateWatch):
             raise _StepAbandoned("NaNGuard has stopped this step.")
         return Ruling(True)
 
+    def _shared_flag(self, readings: list[Tensor]) -> Tensor:
+        """Whether any rank has a fault, now or in an earlier check that the host has not read."""
+        flag = is_bad_on_device(readings)
+        if self.window.drop_flag is not None:
+            flag = torch.maximum(flag, self.window.drop_flag)
+        self._exchange.max_on_device(flag)
+        return flag
+
     def before_batch(self, batch_idx: int) -> None:
         # Ranks must act at one point. Lightning has just made each wait, for its own broadcast, so this costs nothing.
-        self.catch_up(wait=self._exchange.size > 1)
+        if self._unread:
+            self.catch_up(wait=self._exchange.size > 1)
         super().before_batch(batch_idx)
         self._has_unchecked_batch = True
         if self._metrics and not self._metrics_are_saved:
@@ -88,7 +98,7 @@ class UpdateKeeper(UpdateWatch):
 
     def end_batch(self) -> None:
         super().end_batch()
-        if self.window.closed:
+        if self._metrics and self.window.closed:
             self._roll_back_metrics()
         if self._ranks_know:  # of a step that a hook took
             self._end_step()
@@ -113,9 +123,8 @@ class UpdateKeeper(UpdateWatch):
         while check := self._next_arrived(wait=wait):
             if check.dropped:
                 self._after_drop(check)
-            elif check.optimizer is not None and not check.verdict.overflowed:
-                check.window.updated_weights = True
-                self._skips_in_a_row[check.optimizer] = self._skips_in_a_row[None] = 0
+            elif not check.verdict.overflowed:
+                self._after_update(check.window, check.optimizer)
         self._inquiry.batches.forget_those_judged()
 
     def _open_window(self) -> None:
@@ -140,8 +149,9 @@ class UpdateKeeper(UpdateWatch):
         finally:
             self._in_step = False
         self._inquiry.batches.note_changes()
-        if self.window.closed:
+        if self.window.closed and (self._unread or self.window.dropped):
             self._end_step()
+        self._inquiry.batches.forget_those_judged()
         return outputs
 
     def _end_step(self) -> None:
@@ -160,11 +170,11 @@ class UpdateKeeper(UpdateWatch):
         if self._metrics is None or not self._metrics_are_saved:
             return
         if not window.dropped and window.drop_flag is not None and window.unread_checks:
-            window.growth = self._metrics.growth()
+            window.growth = tuple(self._metrics.growth())
             if not self._metrics.restore_if(window.drop_flag):
                 window.dropped = bool(window.drop_flag)
         if window.dropped:
-            window.growth = []
+            window.growth = ()
             self._metrics.restore()
 
     def _consequence(self, check: Check) -> Consequence:
@@ -176,11 +186,18 @@ class UpdateKeeper(UpdateWatch):
         """In a row, and by windows: one ``training_step`` may make many updates."""
         return self._skips_in_a_row.get(check.optimizer, 0) - (check.optimizer in check.window.counted_optimizers)
 
+    def _after_update(self, window: Window, optimizer: Optimizer | None) -> None:
+        if optimizer is not None:
+            window.updated_weights = True
+            if self._skips_in_a_row:
+                self._skips_in_a_row[optimizer] = self._skips_in_a_row[None] = 0
+
     def _after_drop(self, check: Check) -> None:
         window, consequence, earlier_skips = check.window, self._consequence(check), self._earlier_skips(check)
         window.dropped, is_new = True, window.fault is None
-        while window.growth:
-            window.growth.pop().undo()
+        for growth in window.growth:
+            growth.undo()
+        window.growth = ()
         if window.fault is None:
             faults = self._exchange.all_gather(check.fault(self._exchange.rank))
             window.fault = first_fault([Fault(*fields) for fields in faults if fields], self._exchange.size)
@@ -189,7 +206,7 @@ class UpdateKeeper(UpdateWatch):
             finding = self._inquiry.report(window, window.fault, consequence, earlier_skips, obstacle)
             if consequence != "skipped":
                 raise NonFiniteError(finding)
-        window.counted_optimizers.append(check.optimizer)
+        window.counted_optimizers += (check.optimizer,)
         self._skips_in_a_row[check.optimizer] = earlier_skips + 1
         if check.optimizer is not None:
             values = self._member.outcome.values

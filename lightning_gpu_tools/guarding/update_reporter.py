@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -16,9 +17,11 @@ _MOST_REMEMBERED_FAULTS = 256
 
 
 class UpdateReporter(UpdateWatch):
-    """Attributes:
-    unsent: This rank's faults, on their way to the next exchange.
-    applied: The first faults of all ranks, as far as they have been exchanged.
+    """It adds no collective, so each rank's faults go to rank 0 with the next report.
+
+    Attributes:
+        unsent: This rank's faults, on their way there.
+        applied: The first faults of all ranks, as far as they have been exchanged.
     """
 
     def __init__(self, member: Member) -> None:
@@ -29,7 +32,7 @@ class UpdateReporter(UpdateWatch):
         self._is_ruined = False
 
     def judge(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> Ruling:
-        self._enqueue(optimizer, None, self._look(optimizer, overflow_flag), wait=False)
+        self._enqueue(optimizer, torch.stack(self._look(optimizer, overflow_flag)))
         return Ruling()
 
     def end_batch(self) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,9 @@ class Ruling(NamedTuple):
     overflowed: bool | None = None  # by a scaler's own check, if the host has waited for that
 
 
-@dataclass(eq=False)
+GO_AHEAD = Ruling(drop=False, overflowed=False)
+
+
 class Window:
     """The batches that go into one update, or under manual optimization into those of one ``training_step``."""
 
@@ -37,9 +39,9 @@ class Window:
     dropped: bool = False  # as far as the host knows
     overflowed: bool = False
     drop_flag: Tensor | None = None  # the same on the device, where the host has not waited
-    growth: list[Growth] = field(default_factory=list)
+    growth: tuple[Growth, ...] = ()
     fault: Fault | None = None
-    counted_optimizers: list[Optimizer | None] = field(default_factory=list)
+    counted_optimizers: tuple[Optimizer | None, ...] = ()
 
 
 @dataclass(eq=False)
@@ -75,15 +77,18 @@ class UpdateWatch(ABC):
     """Follows the windows of a fit, and checks them. A subclass decides what follows."""
 
     def __init__(self, member: Member) -> None:
-        self.window, self.in_batch = Window(closed=True), False
+        self.window, self.in_batch = Window(), False
+        self.window.closed = True
         self.automatic = member.trainer.lightning_module.automatic_optimization
         self._member, self._trainer, self._session = member, member.trainer, member.session
         self._accelerator, self._exchange = member.session.accelerator, member.session.exchange
         self._scaler = internals.loss_scaler(self._trainer)
         self._zero = torch.zeros((), dtype=torch.float32, device=self._accelerator.device)
+        self._device = self._zero.device
         self._gradients = FinitenessCheck(self._accelerator.device)
-        self._statistics = RunningStatistics(self._trainer.lightning_module, self._accelerator.device)
-        self._losses: deque[tuple[Tensor, int]] = deque(maxlen=_MOST_LOSSES)
+        self._statistics = RunningStatistics(self._trainer.lightning_module, self._device) or None
+        self._losses: deque[Tensor] = deque(maxlen=_MOST_LOSSES)
+        self._loss_batch_indices: deque[int] = deque(maxlen=_MOST_LOSSES)
         self._losses_checked = False
         self._unread: deque[Check] = deque()
         self._step = self._batch_idx = 0
@@ -128,39 +133,39 @@ class UpdateWatch(ABC):
     def _open_window(self) -> None:
         self.window = Window()
         if self._losses_checked or self.automatic:  # by hand, a backward pass may follow a batch's last update
-            self._losses.clear()
+            self._forget_losses()
+
+    def _forget_losses(self) -> None:
+        self._losses.clear()
+        self._loss_batch_indices.clear()
+        self._losses_checked = False
 
     def _note_loss(self, loss: Tensor) -> None:
         if self._losses_checked:  # kept until now, since one backward pass may feed several optimizers
-            self._losses.clear()
-            self._losses_checked = False
-        if type(loss) is Tensor and not loss.ndim and loss.device == self._zero.device:
-            self._losses.append((loss.detach(), self._batch_idx))
-        elif (summary := self._member.attempt(self._summary_of, loss)) is not None:
-            self._losses.append((summary, self._batch_idx))
+            self._forget_losses()
+        is_plain = type(loss) is Tensor and not loss.ndim and loss.device == self._device
+        if (scalar := loss.detach() if is_plain else self._member.attempt(self._summary_of, loss)) is not None:
+            self._losses.append(scalar)
+            self._loss_batch_indices.append(self._batch_idx)
 
     def _summary_of(self, loss: Tensor) -> Tensor:
-        return local_values(loss).abs().amax().to(self._zero.device, non_blocking=not self._zero.is_cpu)
+        return local_values(loss).abs().amax().to(self._device)
 
     def _look(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> list[Tensor]:
-        """The fields of a `Verdict` but the first, as scalars on the device: the one pass over the gradients."""
+        """The fields of a `Verdict`, as scalars on the device: the one pass over the gradients."""
         if overflow_flag is None:
             overflow_flag = self._zero if optimizer is None else self._gradients.any_non_finite(gradients_of(optimizer))
         scale = self._scaler and scaler.scale_on_device(self._scaler)
-        statistics = self._statistics.any_non_finite() if self._statistics else self._zero
+        statistics = self._zero if self._statistics is None else self._statistics.any_non_finite()
         self._losses_checked = True
-        return [overflow_flag, statistics, self._zero if scale is None else scale, *(loss for loss, _ in self._losses)]
+        self.window.closed |= optimizer is not None
+        return [self._zero, overflow_flag, statistics, self._zero if scale is None else scale, *self._losses]
 
-    def _enqueue(
-        self, optimizer: Optimizer | None, drop_flag: Tensor | None, readings: list[Tensor], *, wait: bool
-    ) -> Check:
-        stacked = torch.stack([self._zero if drop_flag is None else drop_flag, *readings])
-        readback = self._accelerator.read_later(stacked.cpu() if wait else stacked)
-        indices = [batch_idx for _, batch_idx in self._losses]
-        check = Check(self.window, optimizer, self._step, self._batch_idx, indices, readback)
+    def _enqueue(self, optimizer: Optimizer | None, verdict: Tensor) -> Check:
+        readback = self._accelerator.read_later(verdict)
+        check = Check(self.window, optimizer, self._step, self._batch_idx, list(self._loss_batch_indices), readback)
         self._unread.append(check)
         self.window.unread_checks += 1
-        self.window.closed |= optimizer is not None
         return check
 
     def _next_arrived(self, *, wait: bool) -> Check | None:
@@ -179,7 +184,7 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
 
 def is_bad_on_device(readings: list[Tensor]) -> Tensor:
     """`Verdict.is_bad`, as a float32 flag of exactly 0 or 1, which is what a fused optimizer wants."""
-    gradient, statistics, scale, *losses = readings
+    _, gradient, statistics, scale, *losses = readings
     bad = (gradient * (scale < COLLAPSED_LOSS_SCALE) + statistics) > 0
     if losses:
         bad |= (torch.stack(losses) * 0).sum().isnan()  # 0 times infinity is NaN

@@ -1,5 +1,6 @@
 """Reads and sets every random generator that a step may draw from."""
 
+import ctypes
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_gpu_tools.hardware.accelerator import Accelerator
+
+_MT19937_BYTES = 4 * (624 + 1)  # its key, and its position in that
+_numpy_bits: Any = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 class RandomState(NamedTuple):
@@ -24,20 +28,35 @@ class RandomState(NamedTuple):
 
 
 class RandomStreams:
-    """The global generators of Python, NumPy, torch and the device, and any ``own`` ones. No method waits."""
+    """The global generators of Python, NumPy, torch and the device, and any ``own`` ones. No method waits.
+
+    Asking Python or NumPy for its state takes longer than checking a small model's gradients, and few steps draw from
+    either. So `read` looks at the generator's memory first, and asks again only if that has changed.
+    """
 
     def __init__(self, accelerator: Accelerator, own: Sequence[Any] = ()) -> None:
         self._device, self._own = accelerator.device, own
         self._module = accelerator.module if accelerator.has("get_rng_state", "set_rng_state") else None
+        self._python: Any = random.random.__self__  # type: ignore[attr-defined]
+        header_bytes, all_bytes = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+        self._python_memory = _memory_at(id(self._python) + header_bytes, all_bytes - header_bytes)
+        self._numpy_bits = _numpy_bits()
+        is_known = type(self._numpy_bits) is np.random.MT19937
+        self._numpy_memory = _memory_at(self._numpy_bits.ctypes.state_address, _MT19937_BYTES) if is_known else None
+        self._python_bytes = self._numpy_bytes = b""
+        self._python_state: Any = None
+        self._numpy_state: Any = None
 
     def read(self) -> RandomState:
-        return RandomState(
-            random.getstate(),
-            np.random.get_state(legacy=False),
-            torch.get_rng_state(),
-            self._module and self._module.get_rng_state(self._device),
-            list(map(generator_state, self._own)),
-        )
+        # Each keeps a spare normal deviate elsewhere, which comes and goes without a change in that memory.
+        if (now := self._python_memory.raw) != self._python_bytes or self._python_state[2] is not None:
+            self._python_bytes, self._python_state = now, random.getstate()
+        now = self._numpy_memory.raw if self._numpy_memory and _numpy_bits() is self._numpy_bits else b""
+        if not now or now != self._numpy_bytes or self._numpy_state["has_gauss"]:
+            self._numpy_bytes, self._numpy_state = now, np.random.get_state(legacy=False)
+        device = self._module and self._module.get_rng_state(self._device)
+        own = list(map(generator_state, self._own)) if self._own else []
+        return RandomState(self._python_state, self._numpy_state, torch.default_generator.get_state(), device, own)
 
     def write(self, state: RandomState) -> None:
         random.setstate(state.python)
@@ -47,6 +66,10 @@ class RandomStreams:
             self._module.set_rng_state(state.device, self._device)
         for generator, own_state in zip(self._own, state.own, strict=False):
             set_generator_state(generator, own_state)
+
+
+def _memory_at(address: int, size_bytes: int) -> Any:
+    return (ctypes.c_char * size_bytes).from_address(address)
 
 
 def generator_state(value: Any) -> Any:
