@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The simulated GPU compiles against torch's C++ headers, so development uses one known release.
 TORCH ?= torch==2.13.0
+# Many tests sleep, so two processes halve the time. Tests that share a real GPU would disturb each other.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
@@ -18,7 +20,7 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,6 +4,8 @@ import inspect
 import json
 import re
 import shlex
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 import lightning_gpu_tools
 from lightning_gpu_tools import ThroughputMeter, callbacks
 from lightning_gpu_tools.cli.main import main
+from lightning_gpu_tools.diagnosis import metric_causes
 from lightning_gpu_tools.hardware.peak_table import CARDS
 from tests.support import AtBatch, Regressor, all_five, fit
 from tests.test_throughput_meter import Language
@@ -93,3 +96,20 @@ def test_the_finding_codes_are_those_in_the_rules():
     rules = "".join(path.read_text() for path in (REPOSITORY / "lightning_gpu_tools/diagnosis").glob("*.py"))
     codes = set(re.findall(r'(?:Finding\(\s*|code, seen = )"([a-z-]+)"', rules))
     assert codes == set(first_column(REPOSITORY / "docs/reference.md", "## Findings"))
+
+
+def test_the_reasons_for_a_bad_metric_are_those_of_the_rules_in_their_order():
+    rows = re.findall(
+        r"^\| `([a-z-]+)` \| `([a-z]+)` \|", (REPOSITORY / "docs/nan-metrics.md").read_text(), re.MULTILINE
+    )
+    assert rows == [(reason, cause) for reason, (cause, _, _) in metric_causes._REASONS.items()]
+
+
+def test_the_sweep_tells_its_trials_apart():
+    printed = subprocess.check_output([sys.executable, REPOSITORY / "examples/nan_sweep.py"], text=True)
+    healthy, constant, diverged, missing, root = printed.strip().split("\n\n")
+    assert healthy == "A healthy trial: worth keeping."
+    assert re.search("worth keeping.*target was constant", constant, re.DOTALL)
+    assert re.search("lost.*lower the learning rate", diverged, re.DOTALL)
+    assert re.search(r"batch 6.*batch\[0\] held NaN.*rows \[4\]", missing, re.DOTALL)
+    assert "SqrtBackward0" in root

@@ -1,7 +1,7 @@
 """What the package reads from Lightning's private attributes, and where it cuts into Lightning's loops.
 
-`rehearsal` drives those loops, and `logged_values` reads what ``self.log`` keeps. No other module touches anything
-private to Lightning.
+`rehearsal` and `empty_fit` drive those loops, and `logged_values` reads what ``self.log`` keeps. No other
+module touches anything private to Lightning.
 """
 
 import math
