@@ -50,7 +50,9 @@ def trial(name: str, model: Regressor, training: DataLoader, validation: DataLoa
         trainer.fit(model, training, validation)
     except NonFiniteError as error:
         again = replay_batch(model, error.finding.evidence["saved_to"])
-        print(f"\n{name}: lost.\n  {error}\n  A replay of the saved batch blames rows {again.evidence.get('samples')}.")
+        print(f"\n{name}: stopped.\n  {error}")
+        if rows := again.evidence.get("samples"):
+            print(f"  A replay of the saved batch blames rows {rows} again.")
     else:
         print(f"\n{name}: worth keeping.", *guard.findings, sep="\n  ")
 

@@ -100,7 +100,7 @@ def test_the_finding_codes_are_those_in_the_rules():
 
 def test_the_reasons_for_a_bad_metric_are_those_of_the_rules_in_their_order():
     rows = re.findall(
-        r"^\| `([a-z-]+)` \| `([a-z]+)` \|", (REPOSITORY / "docs/nan-metrics.md").read_text(), re.MULTILINE
+        r"^\| `([a-z-]+)` \| `(diverged|undefined)` \|", (REPOSITORY / "docs/nan-metrics.md").read_text(), re.MULTILINE
     )
     assert rows == [(reason, cause) for reason, (cause, _, _) in metric_causes._REASONS.items()]
 
@@ -110,6 +110,6 @@ def test_the_sweep_tells_its_trials_apart():
     healthy, constant, diverged, missing, root = printed.strip().split("\n\n")
     assert healthy == "A healthy trial: worth keeping."
     assert re.search("worth keeping.*target was constant", constant, re.DOTALL)
-    assert re.search("lost.*lower the learning rate", diverged, re.DOTALL)
+    assert re.search("stopped.*had risen.*has diverged", diverged, re.DOTALL)
     assert re.search(r"batch 6.*batch\[0\] held NaN.*rows \[4\]", missing, re.DOTALL)
     assert "SqrtBackward0" in root

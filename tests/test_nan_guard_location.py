@@ -2,8 +2,11 @@
 
 import math
 import random
+import re
 from collections import UserDict, namedtuple
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,8 +17,11 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from lightning_gpu_tools import NaNGuard, NonFiniteError, ThroughputMeter
+from lightning_gpu_tools.diagnosis.numerics import rise
 from lightning_gpu_tools.diagnosis.readings import Capacity
 from lightning_gpu_tools.hardware import host_memory
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.probing.random_streams import RandomStreams
 from tests.devices import CPU
 from tests.faults import BAD_ROW, Batches, Manual, Planted, TwoOptimizers, compiled, planted_batches
 from tests.ranks import run_ranks
@@ -377,3 +383,41 @@ def test_the_bad_gradient_of_an_earlier_batch_in_the_window(device):
     batches = planted_batches("backward", bad_batches=(1,), batches=4)
     finding = raised(device, Planted(), batches, accumulate_grad_batches=4)
     assert (finding.evidence["step"], finding.evidence["batch_idx"]) == (0, 1)
+
+
+@pytest.mark.parametrize("action", ["raise", "warn"])
+def test_a_run_that_blows_up_is_told_from_one_with_a_bad_batch(device, action):
+    def first_finding(model):
+        guard = NaNGuard(action, metrics=[])
+        with suppress(NonFiniteError):
+            fit(device, model, [guard])
+        return guard.findings[0]
+
+    blown_up = first_finding(Planted(optimizer=partial(torch.optim.SGD, lr=30.0), batches=40))
+    assert blown_up.evidence["cause"] == "diverged"
+    assert re.search("The loss had risen from .* Lower the learning rate", str(blown_up))
+    assert "cause" not in first_finding(Planted("forward")).evidence
+
+
+def test_outputs_that_are_huge_and_overflow_in_the_loss(device):
+    finding = raised(device, Chain(inner=lambda each: each.abs() * 1e25), [clean()])
+    assert (finding.evidence["cause"], "The output of 'inner' had grown to" in finding.message) == ("diverged", True)
+
+
+@pytest.mark.parametrize(
+    ("losses", "risen"),
+    [([], None), ([2.0], None), ([2, 900], (2, 900)), ([0.01, 0.02, 5, 0.01, 0.01, 4], None), ([0, 0, 1], None)],
+)
+def test_a_noisy_loss_is_not_a_rising_one(losses, risen):
+    assert rise(losses) == risen
+
+
+@pytest.mark.parametrize("draw", [random.random, partial(random.gauss, 0, 1), np.random.rand, np.random.randn])
+def test_a_state_that_is_read_often_is_never_stale(draw):
+    streams, states, draws = RandomStreams(Accelerator(torch.device("cpu"))), [], []
+    for turn in range(2000):
+        states.append(streams.read())
+        draws.append(draw() if turn % 3 else None)
+    for state, drawn in zip(states, draws, strict=True):
+        streams.write(state)
+        assert drawn is None or draw() == drawn

@@ -267,6 +267,7 @@ def _sharded(accumulation):
     return "checked"
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="in this torch, FSDP2 needs a GPU")
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_every_fault_with_sharded_gradients(accumulation):
     assert run_ranks(_sharded, accumulation) == ["checked"] * 2

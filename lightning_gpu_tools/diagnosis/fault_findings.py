@@ -40,13 +40,18 @@ def update_finding(
     if fault.collapsed_scale is not None:
         seen += f" The loss scale has collapsed to {fault.collapsed_scale:.2g}, so this is no routine overflow."
         evidence["loss_scale"] = fault.collapsed_scale
-    message, advice = [seen], [_advice(fault, location or Location())]
+    if fault.loss_rise is not None:
+        seen += " The loss had risen from {:.3g} to {:.3g} in the steps before.".format(*fault.loss_rise)
+    if has_diverged := _has_diverged(fault, location or Location()):
+        evidence["cause"] = "diverged"
+    message, advice = [seen], [_advice(fault, location or Location(), has_diverged)]
     if location:
         message += _account(location)
         evidence |= _evidence(location)
     if consequence == "raised":
         message.append("The update was not applied.")
-        advice.append('To drop such updates and go on, use NaNGuard(action="skip").')
+        if not has_diverged:  # or the next update would be as bad
+            advice.append('To drop such updates and go on, use NaNGuard(action="skip").')
     elif consequence == "skipped too often":
         before = f", and neither were the {earlier_skips} before it" if earlier_skips else ""
         message.append(f"The update was not applied{before} (max_consecutive_skips).")
@@ -58,6 +63,11 @@ def update_finding(
         advice.append(f"The batch is saved in {location.saved_to}, for lightning_gpu_tools.replay_batch.")
     severity: Severity = "error" if consequence in ("raised", "skipped too often") else "warning"
     return Finding(code, severity, " ".join(message), " ".join(advice), evidence)
+
+
+def _has_diverged(fault: Fault, location: Location) -> bool:
+    sighting = location.sighting
+    return bool(fault.loss_rise or location.ruined_weight or (sighting and sighting.huge_output))
 
 
 def _evidence(location: Location) -> dict[str, Any]:
@@ -85,6 +95,9 @@ def _account(location: Location) -> list[str]:
         sentences.append("The step wrote over its batch, so whether the input was bad is unknown.")
     elif sighting:
         sentences.append("The input was finite.")
+    if sighting and sighting.huge_output:
+        module, magnitude = sighting.huge_output
+        sentences.append(f"The output of {_named(module)} had grown to {magnitude:.1e}.")
     if sighting and sighting.origin:
         sentences.append(_origin(sighting.origin, bool(sighting.bad_inputs)))
     else:
@@ -120,16 +133,15 @@ def _origin(origin: Origin, input_was_bad: bool) -> str:
     )
 
 
-def _advice(fault: Fault, location: Location) -> str:
+def _advice(fault: Fault, location: Location, has_diverged: bool) -> str:
     sighting = location.sighting
     origin = sighting.origin if sighting else None
     if location.ruined_weight is not None:
         return "Go back to an earlier checkpoint. In 16-bit weights, an optimizer's eps can round to 0 and cause this."
+    if has_diverged:
+        return "The model has diverged. Lower the learning rate, or add warm-up or gradient clipping."
     if origin and origin.phase == "forward" and origin.made_there:
-        return (
-            f"Look in {_named(origin.module)} for an overflow, or for a log, sqrt or division outside its domain. "
-            "If the loss had been rising, lower the learning rate."
-        )
+        return f"Look in {_named(origin.module)} for an overflow, or for a log, sqrt or division outside its domain."
     if sighting and sighting.bad_inputs:
         return "Fix or leave out those samples, and check their preprocessing for a log of 0 or a division by 0."
     if sighting and not sighting.reproduced and location.not_replayed_because is None:
@@ -140,7 +152,7 @@ def _advice(fault: Fault, location: Location) -> str:
         return "A forward pass met bad or huge values that the loss did not show. Check that batch."
     if sighting and sighting.reproduced:
         return "Look in training_step for an overflow, a log of 0, or a mean over nothing, as when all is masked."
-    return "Check that batch for bad values. If the loss had been rising, lower the learning rate."
+    return "Check that batch for bad values."
 
 
 def _named(module: str) -> str:

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from lightning_gpu_tools.diagnosis.numerics import Fault
+from lightning_gpu_tools.diagnosis.numerics import HUGE, Fault
 from lightning_gpu_tools.finding import Finding, Severity
 
-# No healthy model gives such values, and a sum of their squares is about to overflow in float32.
-_HUGE = 1e15
 _IS_PERPLEXITY = re.compile(r"perplex|(?<![a-z])ppl(?![a-z])", re.IGNORECASE)
 
 _GO_BACK = "Go back to an earlier checkpoint, and try a lower learning rate or gradient clipping."
@@ -109,12 +107,12 @@ def explain(clues: Clues) -> tuple[str, str]:
     bad_input = clues.input_peak is not None and not math.isfinite(clues.input_peak)
     if clues.ruined_weight is not None:
         return "weights", clues.ruined_weight
-    if clues.output_peak is not None and not clues.output_peak[1] < _HUGE:
+    if clues.output_peak is not None and not clues.output_peak[1] < HUGE:
         if clues.model_input_peak is not None and not math.isfinite(clues.model_input_peak):
             return "bad-data", ""
         module, peak = clues.output_peak
         return "outputs", f"{module!r} {f'reached {peak:.1e}' if math.isfinite(peak) else 'was not'}"
-    if clues.takes_predictions and clues.input_peak is not None and not clues.input_peak < _HUGE:
+    if clues.takes_predictions and clues.input_peak is not None and not clues.input_peak < HUGE:
         return "predictions", "were not finite" if bad_input else f"reached {clues.input_peak:.1e}"
     if clues.value == math.inf and _IS_PERPLEXITY.search(clues.name):
         return "overflow", ""

@@ -1,11 +1,16 @@
 """What a check of one update says, and which rank and batch a fault is to be blamed on."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 # A GradScaler halves its scale at each overflow. Gradients that are still not finite down here did not overflow.
 COLLAPSED_LOSS_SCALE = 0.05
+# No healthy model gives such values, and a sum of their squares is about to overflow in float32.
+HUGE = 1e15
+# A loss is rising, and not just noisy, once it is this many times its recent median, and well above all of those.
+_RISE_OVER_MEDIAN, _RISE_OVER_HIGHEST = 30, 3
 
 FaultKind = Literal["loss", "gradient", "buffer"]
 _KINDS_BY_PRECEDENCE = ("loss", "gradient", "buffer")
@@ -21,6 +26,7 @@ class Fault(NamedTuple):
     loss: str | None = None  # "nan", "inf" or "-inf"
     collapsed_scale: float | None = None
     ruins_model: bool = False  # unless the update is stopped
+    loss_rise: Sequence[float] | None = None  # see `rise`
 
 
 class Verdict(NamedTuple):
@@ -54,6 +60,15 @@ class Verdict(NamedTuple):
         return Fault(step, rank, batch_idx, "buffer", None, None, ruins_model)
 
 
+def rise(losses: Sequence[float]) -> tuple[float, float] | None:
+    """From what to what the loss had risen, if it had. ``losses`` are the latest finite ones, in order."""
+    earlier = [abs(each) for each in list(losses)[: len(losses) // 2]]
+    if not earlier or not (usual := statistics.median_low(earlier)):
+        return None
+    has_risen = losses[-1] > max(_RISE_OVER_MEDIAN * usual, _RISE_OVER_HIGHEST * max(earlier))
+    return (usual, losses[-1]) if has_risen else None
+
+
 def is_spotless(fields: Sequence[float]) -> bool:
     """A shortcut through a `Verdict`'s fields, the losses spread out: no flag is up, and all is finite."""
     return not any(fields[:3]) and math.isfinite(sum(fields))
@@ -81,6 +96,7 @@ class Sighting(NamedTuple):
     reproduced: bool = False
     origin: Origin | None = None
     replay_error: str | None = None
+    huge_output: Sequence[Any] | None = None  # the first module with one, and its magnitude
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Sighting":

@@ -139,7 +139,7 @@ def sight(take: Take, replayed: Replayed | None, kind: str, rank: int, *, is_int
         "buffer": replayed.bad_statistics,
     }
     if shows[kind]:
-        return sighting._replace(reproduced=True, origin=replayed.origin)
+        return sighting._replace(reproduced=True, origin=replayed.origin, huge_output=replayed.huge_output)
     return sighting._replace(replay_error=repr(replayed.error)[:_LONGEST_ERROR] if replayed.error else None)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -112,13 +113,16 @@ class TorchmetricsWatch:
 
 def _update(peak: Tensor, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     predictions = args[0] if args else kwargs.get("preds", kwargs.get("value"))
-    if isinstance(predictions, Tensor):
+    if not torch.compiler.is_compiling():
+        with suppress(Exception):  # what the check can't read, the metric may well be able to
+            _raise_peak_by_any(peak, predictions)
+    elif isinstance(predictions, Tensor):
         raise_peak(peak, predictions)
-    elif torch.compiler.is_compiling():
-        pass
-    elif isinstance(predictions, float) and not math.isfinite(predictions):
-        peak.fill_(math.nan)
-    else:
-        for tensor in islice(float_tensors(predictions), _MOST_TENSORS_IN_AN_UPDATE):
-            raise_peak(peak, tensor)
     return proceed(*args, **kwargs)
+
+
+def _raise_peak_by_any(peak: Tensor, predictions: Any) -> None:
+    if isinstance(predictions, float) and not math.isfinite(predictions):
+        peak.fill_(math.nan)
+    for tensor in islice(float_tensors(predictions), _MOST_TENSORS_IN_AN_UPDATE):
+        raise_peak(peak, tensor)

@@ -62,7 +62,8 @@ class UpdateKeeper(UpdateWatch):
             window.drop_flag = readings[0]
             return Ruling(readings[0])
         verdict = torch.stack(readings).cpu()  # the one wait
-        if not (window.dropped or self._unread) and is_spotless(verdict.tolist()):  # as nearly every step is
+        if not (window.dropped or self._unread) and is_spotless(fields := verdict.tolist()):  # as most steps are
+            self._remember(optimizer, fields[4:])
             self._after_update(window, optimizer)
             return GO_AHEAD
         check = self._enqueue(optimizer, verdict)
@@ -199,7 +200,7 @@ class UpdateKeeper(UpdateWatch):
             growth.undo()
         window.growth = ()
         if window.fault is None:
-            faults = self._exchange.all_gather(check.fault(self._exchange.rank))
+            faults = self._exchange.all_gather(self._fault_in(check))
             window.fault = first_fault([Fault(*fields) for fields in faults if fields], self._exchange.size)
         if is_new or consequence != "skipped":
             obstacle = partial(self._obstacle_to_replay, check)

@@ -43,7 +43,7 @@ class UpdateReporter(UpdateWatch):
         # Without events, a check never arrives by itself.
         wait |= len(self._unread) > _MOST_UNREAD_CHECKS and not self._accelerator.times_own_work
         while check := self._next_arrived(wait=wait):
-            fault = check.fault(self._exchange.rank)
+            fault = self._fault_in(check)
             if fault and not self._is_ruined:  # after that every step is bad, and tells nothing new
                 self._is_ruined = fault.ruins_model
                 self.unsent.append(fault)

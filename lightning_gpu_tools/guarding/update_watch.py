@@ -1,16 +1,17 @@
 """Looks through each update's losses, gradients and running statistics, on the device."""
 
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gpu_tools.diagnosis.numerics import COLLAPSED_LOSS_SCALE, Fault, Verdict
+from lightning_gpu_tools.diagnosis.numerics import COLLAPSED_LOSS_SCALE, Fault, Verdict, rise
 from lightning_gpu_tools.hardware.accelerator import Readback
 from lightning_gpu_tools.hardware.finiteness import FinitenessCheck, RunningStatistics, local_values
 from lightning_gpu_tools.probing.rollback import Growth
@@ -18,6 +19,7 @@ from lightning_gpu_tools.trainer import internals, scaler
 from lightning_gpu_tools.trainer.session import Member
 
 _MOST_LOSSES = 1024  # a module may never step an optimizer
+_RECENT_UPDATES = 64
 
 
 class Ruling(NamedTuple):
@@ -91,6 +93,9 @@ class UpdateWatch(ABC):
         self._loss_batch_indices: deque[int] = deque(maxlen=_MOST_LOSSES)
         self._losses_checked = False
         self._unread: deque[Check] = deque()
+        self._recent_losses: defaultdict[Optimizer | None, deque[float]] = defaultdict(
+            partial(deque, maxlen=_RECENT_UPDATES)
+        )
         self._step = self._batch_idx = 0
         note_loss = member.untraced(self._note_loss)
 
@@ -168,12 +173,22 @@ class UpdateWatch(ABC):
         self.window.unread_checks += 1
         return check
 
+    def _remember(self, optimizer: Optimizer | None, finite_losses: Sequence[float]) -> None:
+        if finite_losses:
+            self._recent_losses[optimizer].append(sum(finite_losses))
+
+    def _fault_in(self, check: Check) -> Fault | None:
+        fault = check.fault(self._exchange.rank)
+        return fault and fault._replace(loss_rise=rise(self._recent_losses[check.optimizer]))
+
     def _next_arrived(self, *, wait: bool) -> Check | None:
         if not self._unread or not (wait or self._unread[0].readback.arrived()):
             return None
         check = self._unread.popleft()
         check.window.overflowed |= check.verdict.overflowed
         check.window.unread_checks -= 1
+        if not check.dropped:
+            self._remember(check.optimizer, check.verdict.losses)
         return check
 
 

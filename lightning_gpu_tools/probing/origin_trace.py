@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gpu_tools.diagnosis.numerics import Origin
+from lightning_gpu_tools.diagnosis.numerics import HUGE, Origin
 from lightning_gpu_tools.hardware.finiteness import extremes, is_sharded
 from lightning_gpu_tools.probing.bad_rows import BatchRows
 from lightning_gpu_tools.trainer.batch_tensors import float_tensors
@@ -51,6 +51,7 @@ class OriginTrace:
 
     def __init__(self, model: nn.Module, rows: BatchRows) -> None:
         self.bad_loss: float | None = None
+        self.huge_output: tuple[str, float] | None = None
         self._model, self._rows = model, rows
         self._hooks = ExitStack()
         self._running: list[tuple[str, bool]] = []  # modules, each with whether its input was finite
@@ -135,8 +136,11 @@ class OriginTrace:
             if not (values := extremes(tensor)).are_finite:
                 origin = Origin(name, "forward", self._events, input_was_finite, None, self._rows.bad_in(tensor))
                 self._bad_outputs.append(_BadOutput(origin, edge, only_minus_inf=values.high < math.inf))
-            elif edge is not None:
+                continue
+            if edge is not None:
                 self._finite_outputs.add(edge)
+                if self.huge_output is None and abs(values.high) > HUGE:  # the lowest may be a mask
+                    self.huge_output = name, abs(values.high)
 
     def _note_maker(self) -> None:
         self._first_numbers.append(_C._autograd._get_sequence_nr())

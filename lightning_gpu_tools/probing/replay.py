@@ -39,6 +39,7 @@ class Replayed(NamedTuple):
     bad_gradient: bool
     bad_statistics: bool
     origin: Origin | None
+    huge_output: tuple[str, float] | None
     error: Exception | None
 
 
@@ -110,7 +111,7 @@ class Replay:
         statistic = first_non_finite(running_statistics(self._model)) if statistics_were_finite else None
         if origin is None and statistic is not None:
             origin = Origin(statistic.rpartition(".")[0], "forward", 0, made_there=True)
-        return Replayed(trace.bad_loss, trace.bad_gradient, statistic is not None, origin, error)
+        return Replayed(trace.bad_loss, trace.bad_gradient, statistic is not None, origin, trace.huge_output, error)
 
 
 def _set_gradients(gradients: list[tuple[Any, Tensor | None]]) -> None:
