@@ -110,6 +110,6 @@ def test_the_sweep_tells_its_trials_apart():
     healthy, constant, diverged, missing, root = printed.strip().split("\n\n")
     assert healthy == "A healthy trial: worth keeping."
     assert re.search("worth keeping.*target was constant", constant, re.DOTALL)
-    assert re.search("stopped.*had risen.*has diverged", diverged, re.DOTALL)
+    assert re.search("stopped.*has diverged.*had risen", diverged, re.DOTALL)
     assert re.search(r"batch 6.*batch\[0\] held NaN.*rows \[4\]", missing, re.DOTALL)
     assert "SqrtBackward0" in root

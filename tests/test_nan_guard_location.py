@@ -101,7 +101,12 @@ CASES = {
         "own input was finite",
     ),
     "the log of 0": ({"inner": fill_row(1, -math.inf)}, clean(), ("inner", "forward", [1], False), "row 1 of"),
-    "between modules": ({"between": fill_row(3, math.nan)}, clean(), ("late", "forward", [3], False), "just before it"),
+    "between modules": (
+        {"between": fill_row(3, math.nan)},
+        clean(),
+        ("late", "forward", [3], False),
+        "input was so already",
+    ),
     "in the loss": (
         {"loss": lambda outputs, _: (outputs * 0 + ~row(0, outputs)).log().mean()},
         clean(),
@@ -239,7 +244,7 @@ class Record:
 
 @pytest.mark.parametrize(
     ("wrap", "path"),
-    [(lambda each: Pair(**each), "batch[0]"), (lambda each: Record(**each), "batch.x"), (UserDict, "batch['x']")],
+    [(lambda each: Pair(**each), "batch.x"), (lambda each: Record(**each), "batch.x"), (UserDict, "batch['x']")],
 )
 def test_batches_of_other_kinds(wrap, path):
     class Unwraps(Chain):
@@ -324,7 +329,7 @@ def test_no_replay_once_an_earlier_optimizer_has_stepped(device):
 
     finding = raised(device, SecondIsBad())
     assert "an earlier update of this batch had changed the weights" in finding.message
-    assert where(finding) == (None, None, None, False)
+    assert (where(finding), finding.evidence["optimizer"]) == ((None, None, None, False), 1)
 
 
 def test_a_step_that_fetches_its_own_batch_is_guarded_and_not_replayed(device):
@@ -395,13 +400,13 @@ def test_a_run_that_blows_up_is_told_from_one_with_a_bad_batch(device, action):
 
     blown_up = first_finding(Planted(optimizer=partial(torch.optim.SGD, lr=30.0), batches=40))
     assert blown_up.evidence["cause"] == "diverged"
-    assert re.search("The loss had risen from .* Lower the learning rate", str(blown_up))
+    assert re.search("its loss had risen from .* Lower the learning rate", str(blown_up))
     assert "cause" not in first_finding(Planted("forward")).evidence
 
 
 def test_outputs_that_are_huge_and_overflow_in_the_loss(device):
     finding = raised(device, Chain(inner=lambda each: each.abs() * 1e25), [clean()])
-    assert (finding.evidence["cause"], "The output of 'inner' had grown to" in finding.message) == ("diverged", True)
+    assert (finding.evidence["cause"], "The output of 'inner' reached" in finding.message) == ("diverged", True)
 
 
 @pytest.mark.parametrize(
@@ -421,3 +426,80 @@ def test_a_state_that_is_read_often_is_never_stale(draw):
     for state, drawn in zip(states, draws, strict=True):
         streams.write(state)
         assert drawn is None or draw() == drawn
+
+
+def test_one_huge_row_is_an_outlier_and_no_divergence(device):
+    finding = raised(device, Chain(inner=fill_row(2, 1e25)), [clean()])
+    assert (finding.evidence["samples"], "cause" in finding.evidence) == ([2], False)
+    assert re.search('outlier.*action="skip"', finding.advice)
+
+
+class Criterion(Chain):
+    def __init__(self, criterion, step):
+        super().__init__()
+        self.criterion, self.step = criterion, step
+
+    def training_step(self, batch):
+        return self.step(self.criterion, self.first(batch["x"]))
+
+
+def all_ignored(criterion, scores):
+    return criterion(scores, torch.full((4,), -100))
+
+
+def too_short(criterion, scores):
+    return criterion(scores.log_softmax(1).expand(3, 4, 5), torch.tensor([[1, 2]] * 4), (3, 1, 3, 3), (2,) * 4)
+
+
+def all_padding(attention, scores):
+    sequences = scores.expand(4, 4, 5)  # as long as they are many
+    return attention(sequences, sequences, sequences, key_padding_mask=row(3, scores).expand(4, 4))[0].mean()
+
+
+def in_a_parent(parent, scores):
+    return parent(scores).mean()
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.child = nn.Linear(5, 5)
+
+    def forward(self, inputs):
+        return self.child(fill_row(0, math.nan)(inputs))
+
+
+@pytest.mark.parametrize(
+    ("criterion", "step", "rows", "words"),
+    [
+        (nn.CrossEntropyLoss, all_ignored, None, "is the ignore_index"),
+        (nn.CTCLoss, too_short, [1], "zero_infinity=True"),
+        (partial(nn.MultiheadAttention, 5, 1), all_padding, [3], "all padding"),
+        (Parent, in_a_parent, [0], "Look in the forward of 'criterion'"),
+        (partial(Apply, lambda each: (each + 1e5).half()), in_a_parent, [0, 1, 2, 3], "float16 ends at 65504"),
+    ],
+)
+def test_the_advice_fits_the_module(criterion, step, rows, words):
+    finding = raised(CPU(), Criterion(criterion(), step), [clean()])
+    assert (finding.evidence.get("samples"), words in finding.advice) == (rows, True), finding
+
+
+def test_targets_that_torch_where_discards(device):
+    model = Chain(loss=lambda outputs, targets: torch.where(targets.isnan(), 0, (outputs - targets) ** 2).mean())
+    finding = raised(device, model, [with_nan("y", [1])])
+    assert (finding.code, finding.evidence["samples"]) == ("non-finite-gradient", [1])
+    assert "nan_to_num" in finding.advice
+
+
+def test_a_step_that_raises_on_nan_by_itself_keeps_its_error_and_gets_a_warning(device):
+    class Validates(Planted):
+        def training_step(self, batch, batch_idx):
+            return -torch.distributions.Normal(self.predict(batch), 1.0, validate_args=True).log_prob(batch[1]).mean()
+
+    model = Validates("input")
+    with (
+        pytest.warns(UserWarning, match=r"NaN or infinity in batch\[0\], in row 2"),
+        pytest.raises(ValueError, match="loc"),
+    ):
+        fit(device, model, [NaNGuard("skip")])
+    assert model.net.norm.running_var.isfinite().all()

@@ -260,6 +260,7 @@ def test_a_model_with_watched_metrics_can_be_copied(device):
         ("huge weights", ("diverged", "outputs")),
         ("overflowing weights", ("diverged", "outputs")),
         ("statistics", ("diverged", "weights")),
+        ("an outlier", ("diverged", "some-outputs")),
         ("inputs", ("undefined", "bad-data")),
         ("mean over nothing", ("undefined", "division")),
     ],
@@ -267,7 +268,7 @@ def test_a_model_with_watched_metrics_can_be_copied(device):
 def test_a_plain_validation_loss_says_why(device, spoil, found):
     class Spoilt(ValidatedRegressor):
         def validation_step(self, batch, batch_idx):
-            inputs = batch[0] * (math.nan if (spoil, batch_idx) == ("inputs", 1) else 1)
+            inputs = batch[0] * ({"inputs": math.nan, "an outlier": 1e30}.get(spoil, 1) if batch_idx == 1 else 1)
             errors = (self.net(inputs).squeeze(1) - batch[1]).square()
             self.log("val_loss", errors[: 0 if (spoil, batch_idx) == ("mean over nothing", 1) else None].mean())
 
@@ -277,6 +278,7 @@ def test_a_plain_validation_loss_says_why(device, spoil, found):
     model.net[1].running_var[0] = math.nan if spoil == "statistics" else 1
     make_trainer(device, [guard]).validate(model, verbose=False)
     assert reasons(guard) == [("val_loss", *found)]
+    assert guard.findings[0].evidence["batch_idx"] == (0 if found[1] in ("outputs", "weights") else 1)
 
 
 def test_a_perplexity_that_overflows_has_diverged():
@@ -390,15 +392,16 @@ class ManyBad(ValidatedRegressor):
     ],
     ids=str,
 )
-def test_patterns_choose_the_metrics(options, names, said):
+@pytest.mark.filterwarnings("error:.*matched nothing")
+def test_patterns_choose_the_metrics(options, names):
     guard = NaNGuard(**options)
     fit(CPU(), ManyBad(), [guard])
-    assert ([each.evidence["metric"] for each in guard.findings], said) == (names, [])
+    assert [each.evidence["metric"] for each in guard.findings] == names
 
 
-def test_a_pattern_that_chooses_nothing_is_named(said):
-    fit(CPU(), ManyBad(), [NaNGuard(metrics="valid_*")])
-    assert said == ["NaNGuard: no metric that the fit logged was checked, with metrics=['valid_*']."]
+def test_a_pattern_that_chooses_nothing_is_named():
+    with pytest.warns(GPUToolsWarning, match=r"metrics=\['valid_\*'\] matched nothing"):
+        fit(CPU(), ManyBad(), [NaNGuard(metrics="valid_*")])
 
 
 def test_a_flood_of_bad_metrics_is_kept_and_not_all_announced():

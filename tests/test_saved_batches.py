@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gpu_tools import GPUToolsError, NaNGuard, NonFiniteError, replay_batch
 from tests.devices import CPU
-from tests.faults import BAD_ROW, CODES, MODULES, Batches, Manual, Planted, planted_batches
+from tests.faults import BAD_ROW, CODES, MODULES, Batches, Manual, Planted, TwoOptimizers, planted_batches
 from tests.support import as_bytes, fit
 from tests.test_nan_guard_location import Chain, Record, clean, fill_row, with_nan
 
@@ -36,6 +36,7 @@ def test_the_file_is_plain_and_holds_the_batch(device, tmp_path):
     saved = torch.load(evidence.pop("saved_to"), weights_only=True)
     assert list(map(as_bytes, saved.pop("batch"))) == list(map(as_bytes, planted_batches("input")[5]))
     assert saved.pop("finding")["evidence"] == evidence
+    assert saved.pop("weights_sum") > 0
     assert set(saved.pop("random_state")) == {"python", "numpy", "torch", "device", "own"}
     assert saved == {
         "format": "lightning-gpu-tools bad batch",
@@ -153,3 +154,23 @@ def test_other_files_are_refused_by_name(tmp_path):
         replay_batch(Planted(), tmp_path / "missing.pt")
     with pytest.raises(GPUToolsError, match="The replay failed with TypeError"):
         replay_batch(Chain(), path)
+
+
+def test_it_reaches_the_second_update_of_a_step():
+    class SecondIsBad(TwoOptimizers):
+        def loss(self, batch):
+            is_second = not self.net.first.weight.requires_grad
+            return super().loss((*batch[:2], batch[2] * is_second))
+
+    model = SecondIsBad("forward")
+    path = saved_by_raise(CPU(), model).evidence["saved_to"]
+    assert all(each.requires_grad for each in model.parameters())
+    assert replay_batch(model, path).evidence.items() >= {"module": "net.trap", "samples": [BAD_ROW]}.items()
+
+
+def test_a_finite_replay_with_other_weights_says_so():
+    model = Chain(inner=torch.exp)
+    model.first.bias.data.fill_(100)
+    path = saved_by_raise(CPU(), model, Batches([clean()])).evidence["saved_to"]
+    with pytest.warns(UserWarning, match="weights are not those that the run had"):
+        assert replay_batch(Chain(inner=torch.exp), path) is None

@@ -1,14 +1,16 @@
 """The words for a bad update: what was seen, what became of it, and where it came from."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from lightning_gpu_tools.diagnosis import fault_advice
+from lightning_gpu_tools.diagnosis.fault_advice import named
 from lightning_gpu_tools.diagnosis.numerics import Fault, Origin, Sighting
 from lightning_gpu_tools.finding import Finding, Severity
 
 Consequence = Literal["raised", "skipped", "skipped too often", "applied", "replayed"]
 
 _MOST_LISTED = 8
-_SINGULARITIES = "sqrt, log, a norm or a division at 0, also in a branch that torch.where discards"
 
 
 class Location(NamedTuple):
@@ -29,7 +31,8 @@ def update_finding(
     if sighting:
         fault = fault._replace(rank=sighting.rank, batch_idx=sighting.batch_idx)
     on_rank = f", rank {fault.rank}" if ranks > 1 and fault.rank is not None else ""
-    where = f"at step {fault.step} (batch {fault.batch_idx}{on_rank})"
+    of_optimizer = "" if fault.optimizer is None else f", optimizer {fault.optimizer}"
+    where = f"at step {fault.step} (batch {fault.batch_idx}{on_rank}{of_optimizer})"
     if fault.kind == "loss":
         code, seen = "non-finite-loss", f"The loss was {fault.loss} {where}."
     elif fault.kind == "gradient":
@@ -40,14 +43,18 @@ def update_finding(
     if fault.collapsed_scale is not None:
         seen += f" The loss scale has collapsed to {fault.collapsed_scale:.2g}, so this is no routine overflow."
         evidence["loss_scale"] = fault.collapsed_scale
-    if fault.loss_rise is not None:
-        seen += " The loss had risen from {:.3g} to {:.3g} in the steps before.".format(*fault.loss_rise)
-    if has_diverged := _has_diverged(fault, location or Location()):
+    if fault.optimizer is not None:
+        evidence["optimizer"] = fault.optimizer
+    message, has_diverged = [seen], _has_diverged(fault, location or Location())
+    if has_diverged:
         evidence["cause"] = "diverged"
-    message, advice = [seen], [_advice(fault, location or Location(), has_diverged)]
+        rise = ": its loss had risen from {:.3g} to {:.3g}".format(*fault.loss_rise) if fault.loss_rise else ""
+        message.append(f"The model has diverged{rise}.")
+    advice = [_advice(fault, location or Location(), has_diverged)]
     if location:
-        message += _account(location)
-        evidence |= _evidence(location)
+        samples = sighting.samples(has_diverged=has_diverged) if sighting else None
+        message += _account(location, None if has_diverged else samples)
+        evidence |= _evidence(location, samples)
     if consequence == "raised":
         message.append("The update was not applied.")
         if not has_diverged:  # or the next update would be as bad
@@ -67,10 +74,19 @@ def update_finding(
 
 def _has_diverged(fault: Fault, location: Location) -> bool:
     sighting = location.sighting
-    return bool(fault.loss_rise or location.ruined_weight or (sighting and sighting.huge_output))
+    is_blown_up = sighting and sighting.huge_output and not sighting.outliers
+    return bool(fault.loss_rise or location.ruined_weight or is_blown_up)
 
 
-def _evidence(location: Location) -> dict[str, Any]:
+def _advice(fault: Fault, location: Location, has_diverged: bool) -> str:
+    if location.ruined_weight is not None:
+        return "Go back to an earlier checkpoint. In 16-bit weights, an optimizer's eps can round to 0 and cause this."
+    if has_diverged:
+        return "Lower the learning rate, or add warm-up or gradient clipping."
+    return fault_advice.advice(fault, location.sighting, was_replayed=location.not_replayed_because is None)
+
+
+def _evidence(location: Location, samples: list[int] | None) -> dict[str, Any]:
     sighting = location.sighting
     evidence: dict[str, Any] = {"weights_were_finite": location.ruined_weight is None}
     if location.not_replayed_because is None:
@@ -78,14 +94,18 @@ def _evidence(location: Location) -> dict[str, Any]:
     if sighting and sighting.bad_inputs is not None:
         evidence |= {"input_was_bad": bool(sighting.bad_inputs), "bad_inputs": sighting.bad_inputs}
     if origin := sighting and sighting.origin:
-        evidence |= {"module": origin.module, "phase": origin.phase, "operator": origin.operator}
+        evidence |= {
+            "module": origin.module,
+            "phase": origin.phase,
+            "operator": origin.operator if origin.phase == "backward" else None,
+        }
     elif location.last_bad_gradient is not None:
         evidence |= {"module": location.last_bad_gradient, "phase": "backward"}
-    evidence |= {"samples": sighting and sighting.samples, "saved_to": location.saved_to}
+    evidence |= {"samples": samples, "saved_to": location.saved_to}
     return {key: value for key, value in evidence.items() if value is not None}
 
 
-def _account(location: Location) -> list[str]:
+def _account(location: Location, samples: list[int] | None) -> list[str]:
     sighting, sentences = location.sighting, []
     if location.ruined_weight is not None:
         sentences.append(f"The weights were ruined already: {location.ruined_weight!r} is not finite.")
@@ -96,8 +116,8 @@ def _account(location: Location) -> list[str]:
     elif sighting:
         sentences.append("The input was finite.")
     if sighting and sighting.huge_output:
-        module, magnitude = sighting.huge_output
-        sentences.append(f"The output of {_named(module)} had grown to {magnitude:.1e}.")
+        module, magnitude, _ = sighting.huge_output
+        sentences.append(f"The output of {named(module)} reached {magnitude:.1e}.")
     if sighting and sighting.origin:
         sentences.append(_origin(sighting.origin, bool(sighting.bad_inputs)))
     else:
@@ -108,8 +128,8 @@ def _account(location: Location) -> list[str]:
         else:
             sentences.append("A replay with the same random state stayed finite.")
         if location.last_bad_gradient is not None:
-            sentences.append(f"The last module with a bad gradient is {_named(location.last_bad_gradient)}.")
-    if sighting and (samples := sighting.samples):
+            sentences.append(f"The last module with a bad gradient is {named(location.last_bad_gradient)}.")
+    if sighting and samples:
         if len(samples) == sighting.batch_samples and len(samples) > 1:
             sentences.append(f"All {len(samples)} rows of the batch are affected.")
         else:
@@ -118,12 +138,13 @@ def _account(location: Location) -> list[str]:
 
 
 def _origin(origin: Origin, input_was_bad: bool) -> str:
-    module = _named(origin.module)
+    module = named(origin.module)
     if origin.phase == "forward":
-        first = f"The first module with a non-finite output was {module}"
+        kind = f" ({origin.module_type})" if origin.module_type and origin.module else ""
+        first = f"The first module with a non-finite output was {module}{kind}"
         if origin.made_there:
             return f"{first}, whose own input was finite."
-        return f"{first}." if input_was_bad else f"{first}, which was given one by the code just before it."
+        return f"{first}." if input_was_bad else f"{first}, whose own input was so already."
     operator = f" in {origin.operator}" if origin.operator else ""
     if origin.made_there:
         return f"Every module's output was finite. The first non-finite gradient arose{operator}, within {module}."
@@ -133,30 +154,12 @@ def _origin(origin: Origin, input_was_bad: bool) -> str:
     )
 
 
-def _advice(fault: Fault, location: Location, has_diverged: bool) -> str:
-    sighting = location.sighting
-    origin = sighting.origin if sighting else None
-    if location.ruined_weight is not None:
-        return "Go back to an earlier checkpoint. In 16-bit weights, an optimizer's eps can round to 0 and cause this."
-    if has_diverged:
-        return "The model has diverged. Lower the learning rate, or add warm-up or gradient clipping."
-    if origin and origin.phase == "forward" and origin.made_there:
-        return f"Look in {_named(origin.module)} for an overflow, or for a log, sqrt or division outside its domain."
-    if sighting and sighting.bad_inputs:
-        return "Fix or leave out those samples, and check their preprocessing for a log of 0 or a division by 0."
-    if sighting and not sighting.reproduced and location.not_replayed_because is None:
-        return "Look at hooks that change gradients, at state that the step changes, and at nondeterministic kernels."
-    if fault.kind == "gradient":
-        return f"Look for {_SINGULARITIES}."
-    if fault.kind == "buffer":
-        return "A forward pass met bad or huge values that the loss did not show. Check that batch."
-    if sighting and sighting.reproduced:
-        return "Look in training_step for an overflow, a log of 0, or a mean over nothing, as when all is masked."
-    return "Check that batch for bad values."
-
-
-def _named(module: str) -> str:
-    return repr(module) if module else "the LightningModule itself"
+def note_on_error(bad_inputs: list[str], samples: list[int] | None, loss_rise: Sequence[float] | None) -> str | None:
+    """For a step that has raised by itself, as ``torch.distributions`` does on NaN."""
+    if loss_rise:
+        return "the step that failed followed a rise of the loss from {:.3g} to {:.3g}.".format(*loss_rise)
+    rows = f", in row{'s' * (len(samples) > 1)} {_listed(samples)}" if samples else ""
+    return f"the step that failed had NaN or infinity in {_listed(bad_inputs)}{rows}." if bad_inputs else None
 
 
 def _listed(items: list[Any]) -> str:

@@ -23,6 +23,11 @@ _REASONS = {
         f"{_KEEP_THE_RUN} Fix or leave out the bad samples.",
     ),
     "outputs": ("diverged", "the weights are finite, but the output of {}", _GO_BACK),
+    "some-outputs": (
+        "diverged",
+        "the weights are finite, but the output of {}",
+        "Look at those samples first: for an outlier, or for a mask that hides a whole sequence.",
+    ),
     "bad-loss": ("diverged", "the loss or gradients of step {} were not finite", _GO_BACK),
     "predictions": ("diverged", "the predictions that went into it {}", f"Don't trust its value. {_GO_BACK}"),
     "overflow": ("diverged", "a perplexity overflows only when the loss is enormous", _GO_BACK),
@@ -64,6 +69,21 @@ _REASONS = {
 }
 
 
+class Magnitudes(NamedTuple):
+    """Of what went into the model, or came out of one module, in a validation or test."""
+
+    module: str
+    peak: float = 0.0
+    samples: int = 0
+    bad_samples: int = 0  # not finite, or huge
+    first_bad_batch: int | None = None
+
+    def with_batch(self, batch: int, peak: float, samples: int, bad_samples: int) -> "Magnitudes":
+        first = batch if bad_samples and self.first_bad_batch is None else self.first_bad_batch
+        peak = peak if math.isnan(peak) else max(self.peak, peak)  # max keeps a NaN that comes first
+        return Magnitudes(self.module, peak, self.samples + samples, self.bad_samples + bad_samples, first)
+
+
 class Clues(NamedTuple):
     """What one rank knows of a bad metric. ``None`` is what it has not looked at."""
 
@@ -71,8 +91,9 @@ class Clues(NamedTuple):
     value: float | None  # None where only its inputs are known to be bad
     weights_are_finite: bool | None = None
     ruined_weight: str | None = None
-    model_input_peak: float | None = None
-    output_peak: tuple[str, float] | None = None  # the worst module's
+    model_input: Magnitudes | None = None
+    model_output: Magnitudes | None = None
+    batch: int | None = None  # of a validation or test, in which the metric went bad
     input_peak: float | None = None  # of what went into a torchmetrics metric
     takes_predictions: bool = True  # and not plain values, as MeanMetric does
     is_of_training: bool = False
@@ -87,19 +108,20 @@ class BadMetric(NamedTuple):
     reason: str
     detail: str
     loss_steps: tuple[int, int] | None = None  # for a training metric: the first and last step that went into it
+    batch: int | None = None
 
 
-class MetricChoice:
+class MetricChoice(NamedTuple):
     """Glob patterns over the names of metrics. A name that looks like a pattern also stands for itself."""
 
-    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
-        self._include, self._exclude = include, exclude
+    include: Sequence[str]
+    exclude: Sequence[str]
 
     def covers(self, *spellings: str) -> bool:
         def any_matches(patterns: Sequence[str]) -> bool:
             return any(name == each or fnmatchcase(name, each) for each in patterns for name in spellings)
 
-        return any_matches(self._include) and not any_matches(self._exclude)
+        return any_matches(self.include) and not any_matches(self.exclude)
 
 
 def explain(clues: Clues) -> tuple[str, str]:
@@ -107,11 +129,13 @@ def explain(clues: Clues) -> tuple[str, str]:
     bad_input = clues.input_peak is not None and not math.isfinite(clues.input_peak)
     if clues.ruined_weight is not None:
         return "weights", clues.ruined_weight
-    if clues.output_peak is not None and not clues.output_peak[1] < HUGE:
-        if clues.model_input_peak is not None and not math.isfinite(clues.model_input_peak):
+    if (output := clues.model_output) and output.bad_samples:
+        if clues.model_input and not math.isfinite(clues.model_input.peak):
             return "bad-data", ""
-        module, peak = clues.output_peak
-        return "outputs", f"{module!r} {f'reached {peak:.1e}' if math.isfinite(peak) else 'was not'}"
+        what = f"{output.module!r} {f'reached {output.peak:.1e}' if math.isfinite(output.peak) else 'was not'}"
+        if 2 * output.bad_samples > output.samples:
+            return "outputs", what
+        return "some-outputs", f"{what}, in {output.bad_samples:,} of {output.samples:,} rows"
     if clues.takes_predictions and clues.input_peak is not None and not clues.input_peak < HUGE:
         return "predictions", "were not finite" if bad_input else f"reached {clues.input_peak:.1e}"
     if clues.value == math.inf and _IS_PERPLEXITY.search(clues.name):
@@ -120,11 +144,15 @@ def explain(clues: Clues) -> tuple[str, str]:
         return "bad-values", ""
     if clues.state_flaw is not None:
         return clues.state_flaw
-    if clues.output_peak is not None:
+    if clues.model_output is not None:
         return "division", "the weights and the model's outputs are finite"
     if clues.weights_are_finite and not clues.is_of_training:
         return "division", "the weights are finite (the model's outputs could not be watched)"
     return "division", "the loss and the gradients are finite"
+
+
+def first_bad_batch(clues: Clues) -> int | None:
+    return clues.model_output.first_bad_batch if clues.batch is None and clues.model_output else clues.batch
 
 
 def metric_findings(metrics: Sequence[BadMetric], applied: Sequence[Fault], severity: Severity) -> list[Finding]:
@@ -136,13 +164,16 @@ def metric_findings(metrics: Sequence[BadMetric], applied: Sequence[Fault], seve
         metric = min(own, key=lambda each: (list(_REASONS).index(each.reason), each.step, each.rank))
         value = next((each.value for each in (metric, *own) if each.value is not None), None)
         cause, account, advice = _REASONS[metric.reason]
+        when = f"step {metric.step}" + ("" if metric.batch is None else f" (first in evaluation batch {metric.batch})")
         if value is None:
-            seen = f"NaN or infinity went into the metric {name!r} by step {metric.step}."
+            seen = f"NaN or infinity went into the metric {name!r} by {when}."
         else:
-            seen = f"The logged metric {name!r} was {value} at step {metric.step}."
+            seen = f"The logged metric {name!r} was {value} at {when}."
         verdict = "The model has diverged" if cause == "diverged" else "The metric is undefined"
+        verdict = "The model fails on some samples" if metric.reason == "some-outputs" else verdict
         message = f"{seen} {verdict}: {account.format(metric.detail)}."
         evidence = {"metric": name, "cause": cause, "reason": metric.reason, "step": metric.step, "rank": metric.rank}
+        evidence |= {} if metric.batch is None else {"batch_idx": metric.batch}
         findings.append(Finding("non-finite-metric", severity, message, advice, evidence))
     return findings
 

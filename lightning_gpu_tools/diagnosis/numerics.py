@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     collapsed_scale: float | None = None
     ruins_model: bool = False  # unless the update is stopped
     loss_rise: Sequence[float] | None = None  # see `rise`
+    optimizer: int | None = None  # its index, where there are several
 
 
 class Verdict(NamedTuple):
@@ -83,6 +84,18 @@ class Origin(NamedTuple):
     made_there: bool  # and not just passed on
     operator: str | None = None
     samples: list[int] | None = None
+    # Of an output: its module's class, its dtype, and the innermost running module whose input was still finite.
+    module_type: str = ""
+    dtype: str = ""
+    within: str | None = None
+
+
+class HugeOutput(NamedTuple):
+    """The first finite one above `HUGE`."""
+
+    module: str
+    magnitude: float
+    samples: list[int] | None
 
 
 class Sighting(NamedTuple):
@@ -96,20 +109,28 @@ class Sighting(NamedTuple):
     reproduced: bool = False
     origin: Origin | None = None
     replay_error: str | None = None
-    huge_output: Sequence[Any] | None = None  # the first module with one, and its magnitude
+    huge_output: HugeOutput | None = None
+    has_half_input: bool = False
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Sighting":
         sighting = cls(*fields)
-        return sighting._replace(origin=sighting.origin and Origin(*sighting.origin))
+        origin, huge = sighting.origin, sighting.huge_output
+        return sighting._replace(origin=origin and Origin(*origin), huge_output=huge and HugeOutput(*huge))
 
     @property
-    def samples(self) -> list[int] | None:
-        """The rows to blame. A batch may hold NaN on purpose, so a module that made its own comes first."""
+    def outliers(self) -> list[int] | None:
+        """The rows with a huge output, if they are too few for the model to be at fault."""
+        rows = self.huge_output and self.huge_output.samples
+        return rows if rows and 2 * len(rows) <= (self.batch_samples or 0) else None
+
+    def samples(self, *, has_diverged: bool) -> list[int] | None:
+        """The rows to blame. A batch may hold NaN on purpose, so whatever else explains the fault comes first."""
         origin = self.origin
-        if origin and origin.samples and origin.made_there and origin.phase == "forward":
-            return origin.samples
-        return self.bad_input_samples or (origin.samples if origin else None)
+        of_origin = origin.samples if origin else None
+        if has_diverged or (origin and of_origin and origin.made_there and origin.phase == "forward"):
+            return self.outliers or of_origin
+        return self.outliers or self.bad_input_samples or of_origin
 
 
 def first_fault(faults: Sequence[Fault], ranks: int) -> Fault:

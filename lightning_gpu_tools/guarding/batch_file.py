@@ -1,6 +1,7 @@
 """The file that holds a bad batch: plain types and tensors, around whatever the batch itself is made of."""
 
 import itertools
+import math
 import os
 import pickle
 from contextlib import suppress
@@ -9,12 +10,12 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_gpu_tools import notices
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.finding import Finding
-from lightning_gpu_tools.hardware.finiteness import is_sharded
+from lightning_gpu_tools.hardware.finiteness import is_sharded, local_values
 from lightning_gpu_tools.probing.replay import Take
 from lightning_gpu_tools.trainer.batch_tensors import rebuilt
 from lightning_gpu_tools.trainer.session import Member
@@ -64,6 +65,7 @@ class BatchFolder:
             "precision": str(self._trainer.precision),
             "random_state": take.random_state.as_plain_dict(),
             "finding": asdict(finding),
+            "weights_sum": weights_sum(self._trainer.lightning_module),
         }
         if self._with_weights:
             model = self._trainer.lightning_module
@@ -96,6 +98,13 @@ def load(path: str, *, weights_only: bool) -> dict[str, Any]:
             "Upgrade lightning-gpu-tools."
         )
     return contents
+
+
+def weights_sum(model: nn.Module) -> float | None:
+    """Enough to tell that a model has other weights. ``None`` if they are sharded."""
+    if any(map(is_sharded, model.parameters())):
+        return None
+    return math.fsum(local_values(each).cpu().abs().sum(dtype=torch.float64).item() for each in model.parameters())
 
 
 def _on_host(tensor: Tensor) -> Tensor:

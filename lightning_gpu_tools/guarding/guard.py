@@ -132,9 +132,9 @@ class Guard(Member):
             self._metrics.outputs.start()
 
     def _end_evaluation_batch(self) -> None:
-        self._metrics.outputs.end_batch()
+        batch = self._metrics.outputs.end_batch()
         if not self._is_trial:
-            self._metrics.logged.note_batch(self.trainer.global_step, None)
+            self._metrics.logged.note_batch(self.trainer.global_step, None, batch)
         else:
             self._metrics.logged.values.new_of_batch(training=False)
 
@@ -187,8 +187,8 @@ class Guard(Member):
         self._metrics.logged.send(even_if_open=outside_step)
         self._collect(wait=wait)
         self._peaks_are_due = True
-        if final and self._metrics.has_seen_any and not self._metrics.has_chosen_any and self._settings.metrics:
-            self.say_once(f"no metric that the fit logged was checked, with metrics={self._settings.metrics}.")
+        if final and self._metrics.chose_nothing and self.trainer.is_global_zero:
+            notices.warn(f"{self.name}: metrics={self._settings.metrics} matched nothing that the fit logged.")
         metrics, self._bad_metrics = self._bad_metrics, []
         return {"metrics": metrics, "updates": self._reporter and self._reporter.read()}
 

@@ -1,12 +1,12 @@
 """After a fault: finds where it came from, saves the batch, and reports. All ranks go through it in lockstep."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from torch import Tensor
 
 from lightning_gpu_tools import notices
-from lightning_gpu_tools.diagnosis.fault_findings import Consequence, Location, update_finding
+from lightning_gpu_tools.diagnosis.fault_findings import Consequence, Location, note_on_error, update_finding
 from lightning_gpu_tools.diagnosis.numerics import Fault, Sighting, culprit
 from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
 from lightning_gpu_tools.finding import Finding
@@ -43,6 +43,15 @@ class Inquiry:
             weights = reversed(list(self._trainer.lightning_module.named_parameters()))
             name = first_non_finite([(name, each.grad) for name, each in weights if each.grad is not None])
             self._last_bad_gradient = name and name.rpartition(".")[0]
+
+    def explain_error(self, window: Window, loss_rise: Sequence[float] | None) -> bool:
+        """The step has raised by itself. Returns whether NaN is a likely cause. No other rank is asked."""
+        with suppress(Exception):  # after an assertion on the GPU, every call fails
+            paths, samples, _ = BatchRows(list(self.batches.of(window).values())[-1].batch).bad_inputs()
+            if note := note_on_error(paths, samples, loss_rise):
+                notices.warn(f"{self._member.name}: {note}")
+                return True
+        return False
 
     def report(
         self,
@@ -127,8 +136,8 @@ class Inquiry:
 def sight(take: Take, replayed: Replayed | None, kind: str, rank: int, *, is_intact: bool = True) -> Sighting:
     """What a batch, and its replay if there was one, show of a fault of this kind."""
     rows = BatchRows(take.batch)
-    paths, samples = rows.bad_inputs()
-    sighting = Sighting(rank, take.moment.batch_idx, rows.count, paths, samples)
+    paths, samples, has_half_input = rows.bad_inputs()
+    sighting = Sighting(rank, take.moment.batch_idx, rows.count, paths, samples, has_half_input=has_half_input)
     if paths and not is_intact:
         sighting = sighting._replace(bad_inputs=None)
     if replayed is None:

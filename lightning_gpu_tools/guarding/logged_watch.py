@@ -20,6 +20,7 @@ class BadValue(NamedTuple):
     source: Source
     value: float
     is_of_epoch: bool
+    batch: int | None
 
 
 class _Logged(NamedTuple):
@@ -27,6 +28,7 @@ class _Logged(NamedTuple):
     window: Window | None  # None outside training steps
     is_of_epoch: bool
     values: list[tuple[Any, Any]]  # each with its handle
+    batch: int | None = None  # its number in a validation or test
 
 
 class LoggedWatch:
@@ -40,9 +42,9 @@ class LoggedWatch:
         self._bad: list[BadValue] = []
         self._bad_handles: set[int] = set()
 
-    def note_batch(self, step: int, window: Window | None) -> None:
+    def note_batch(self, step: int, window: Window | None, batch: int | None = None) -> None:
         if values := self.values.new_of_batch(training=window is not None):
-            self._unsent.append(_Logged(step, window, False, values))
+            self._unsent.append(_Logged(step, window, False, values, batch))
             if len(self._unsent) > _MOST_UNSENT_BATCHES:
                 # A module may never step an optimizer, and so never close its window.
                 self.send(even_if_open=len(self._unsent) > 4 * _MOST_UNSENT_BATCHES)
@@ -88,4 +90,6 @@ class LoggedWatch:
                 is_excused = logged.window is not None and (logged.window.dropped or logged.window.overflowed)
                 if not is_excused and id(handle) not in self._bad_handles:
                     self._bad_handles.add(id(handle))
-                    self._bad.append(BadValue(logged.step, self.values.source(handle), value, logged.is_of_epoch))
+                    self._bad.append(
+                        BadValue(logged.step, self.values.source(handle), value, logged.is_of_epoch, logged.batch)
+                    )

@@ -1,4 +1,4 @@
-"""The largest magnitude that some tensors have had, kept on the device. It is NaN from the first NaN on."""
+"""How large a tensor's values are, worked out on the device without a wait. NaN stays NaN."""
 
 import torch
 from torch import Tensor
@@ -12,17 +12,22 @@ def new_peak(device: torch.device) -> Tensor:
 
 
 def raise_peak(peak: Tensor, tensor: Tensor) -> None:
-    """Of each sample, only the highest value counts: -inf beside finite scores is a mask. It never waits."""
+    if (magnitudes := of_samples(tensor)) is not None:
+        own = magnitudes.amax()
+        # A scalar on the host can go into a kernel as it is.
+        peak.copy_(torch.maximum(peak, own if own.is_cpu else own.to(peak.device)))
+
+
+def of_samples(tensor: Tensor) -> Tensor | None:
+    """One for each row, that of its highest value: -inf beside finite scores is a mask. ``None`` if there is none."""
     if not tensor.is_floating_point() or tensor.is_nested or tensor.layout is not torch.strided:
-        return
+        return None
     if torch.compiler.is_compiling():
         values = tensor.detach()
     elif torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or tensor.is_meta:
-        return
+        return None
     else:
         values = local_values(tensor)
-    if values.numel():
-        highest = values.amax(tuple(range(1, values.ndim))) if values.ndim > 1 else values
-        own = highest.abs().amax()
-        # A scalar on the host can go into a kernel as it is.
-        peak.copy_(torch.maximum(peak, own if own.is_cpu else own.to(peak.device)))
+    if not values.numel():
+        return None
+    return (values.amax(tuple(range(1, values.ndim))) if values.ndim > 1 else values.reshape(-1)).abs()

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, Clues, MetricChoice, explain
+from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, Clues, MetricChoice, explain, first_bad_batch
 from lightning_gpu_tools.guarding.logged_watch import BadValue, LoggedWatch
 from lightning_gpu_tools.guarding.output_watch import OutputWatch
 from lightning_gpu_tools.guarding.torchmetrics_watch import TorchmetricsWatch
@@ -18,17 +18,19 @@ class MetricJudge:
         self._trainer, self._choice = member.trainer, choice
         self.logged = LoggedWatch(member.trainer, member.session.accelerator)
         self.torchmetrics = TorchmetricsWatch(member)
-        self.outputs = OutputWatch(member.trainer.lightning_module, member.session.accelerator.device)
+        self.outputs = OutputWatch(member.trainer.lightning_module, member.session.accelerator)
         member.cleanup.callback(self.outputs.stop)
         self.epoch_began_at_step = 0
-        self.has_chosen_any = self.has_seen_any = False
+        self._matched: bool | None = None  # until something is logged
         self._named: set[str] = set()
 
+    @property
+    def chose_nothing(self) -> bool:
+        return self._matched is False and bool(self._choice.include)
+
     def note_names(self) -> None:
-        if not self.has_chosen_any:
-            sources = self.logged.values.sources()
-            self.has_seen_any |= bool(sources)
-            self.has_chosen_any = any(self._choice.covers(*each.spellings) for each in sources)
+        if not self._matched and (sources := self.logged.values.sources()):
+            self._matched = any(MetricChoice(self._choice.include, []).covers(*each.spellings) for each in sources)
 
     def take_bad(self, *, wait: bool, outside_step: bool) -> list[BadMetric]:
         """Each name comes once."""
@@ -42,7 +44,7 @@ class MetricJudge:
             if self._is_news(each.source):
                 flaws = bad_results() if each.is_of_epoch else {}
                 path = self._path_behind(each, flaws)
-                clues = look_at_model()._replace(value=each.value, state_flaw=flaws.get(path or ""))
+                clues = look_at_model()._replace(value=each.value, state_flaw=flaws.get(path or ""), batch=each.batch)
                 first_step = self.epoch_began_at_step if each.is_of_epoch else each.step
                 bad.append(self._explained(each.step, each.source, path, clues, first_step))
         explained_paths = {self._path_behind(each, bad_results()) for each in values}
@@ -59,7 +61,7 @@ class MetricJudge:
 
     def _clues_of_model(self) -> Clues:
         ruined = first_ruined(self._trainer.lightning_module)
-        return Clues("", None, ruined is None, ruined, *self.outputs.peaks())
+        return Clues("", None, ruined is None, ruined, *self.outputs.summaries())
 
     def _path_behind(self, bad: BadValue, bad_results: dict[str, tuple[str, str] | None]) -> str | None:
         """The torchmetrics metric that gave this value. One that was logged as its ``compute()`` has left no link."""
@@ -87,10 +89,12 @@ class MetricJudge:
     def _explained(self, step: int, source: Source, path: str | None, clues: Clues, first_step: int) -> BadMetric:
         clues = clues._replace(name=source.name, is_of_training=source.is_of_training)
         if source.is_of_training:  # those outputs are of validation
-            clues = clues._replace(model_input_peak=None, output_peak=None)
+            clues = clues._replace(model_input=None, model_output=None)
         if path is not None:
             peak, takes_predictions = self.torchmetrics.known_peaks.get(path), self.torchmetrics.takes_predictions(path)
             clues = clues._replace(input_peak=peak, takes_predictions=takes_predictions)
         value = None if clues.value is None else str(clues.value)
         loss_steps = (first_step, step) if source.is_of_training else None
-        return BadMetric(step, self._trainer.global_rank, source.name, value, *explain(clues), loss_steps)
+        return BadMetric(
+            step, self._trainer.global_rank, source.name, value, *explain(clues), loss_steps, first_bad_batch(clues)
+        )

@@ -1,40 +1,53 @@
 """Follows what goes into and out of the model in validation and test, to tell a diverged model from a 0/0."""
 
-import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from torchmetrics import Metric, MetricCollection
 
-from lightning_gpu_tools.guarding.magnitudes import new_peak, raise_peak
+from lightning_gpu_tools.diagnosis.metric_causes import Magnitudes
+from lightning_gpu_tools.diagnosis.numerics import HUGE
+from lightning_gpu_tools.guarding import magnitudes
+from lightning_gpu_tools.hardware.accelerator import Accelerator, Readback
 from lightning_gpu_tools.trainer.batch_tensors import float_tensors
 
 # A model may return every layer's cache, and a cell may be called for every token.
 _MOST_TENSORS_IN_A_CALL, _MOST_CALLS_IN_A_BATCH = 2, 16
+_MOST_UNSENT = 256
+
+
+class _Source(NamedTuple):
+    module: str | None  # None for the model's input
+    batch: int
+    samples: int
 
 
 class OutputWatch:
     """Hooks the outermost modules that have weights, between `start` and `stop`. A loss module has none."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: nn.Module, accelerator: Accelerator) -> None:
+        self._model, self._accelerator = model, accelerator
         self._hooks = ExitStack()
         # The same hooks under the same key each time, or compiled code would compile again for every validation.
         self._key = RemovableHandle(OrderedDict()).id
         self._hook_of: dict[str, Any] = {}
-        self._output_peaks: dict[str, Tensor] = {}
-        self._input_peak: Tensor | None = None
-        self._calls = 0
+        self._forget()
+
+    def _forget(self) -> None:
+        self._batches = self._calls = 0
+        self._unsent: list[tuple[_Source, Tensor]] = []
+        self._sent: deque[tuple[list[_Source], Readback]] = deque()
+        self._summaries: dict[str | None, Magnitudes] = {}
 
     def start(self) -> None:
         self.stop()
-        self._output_peaks, self._input_peak, self._calls = {}, new_peak(self._device), 0
+        self._forget()
         for name, module in _outermost(self._model, ""):
             # A hooked encoder layer would leave its fast path, and round differently.
             if not isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule):
@@ -46,29 +59,47 @@ class OutputWatch:
     def stop(self) -> None:
         self._hooks.close()
 
-    def end_batch(self) -> None:
-        self._calls = 0
+    def end_batch(self) -> int:
+        """Returns the batch's number in this evaluation."""
+        self._calls, self._batches = 0, self._batches + 1
+        if len(self._unsent) > _MOST_UNSENT:
+            self._send(wait=not self._accelerator.times_own_work)
+        return self._batches - 1
 
-    def peaks(self) -> tuple[float | None, tuple[str, float] | None]:
-        """The model's input, and the first module with a non-finite output or else the largest. It waits."""
-        if self._input_peak is None or not self._output_peaks:
-            return None, None
-        input_peak, *values = torch.stack([self._input_peak, *self._output_peaks.values()]).tolist()
-        outputs = zip(self._output_peaks, values, strict=True)
-        return input_peak, max(outputs, key=lambda each: each[1] if math.isfinite(each[1]) else math.inf)
+    def summaries(self) -> tuple[Magnitudes | None, Magnitudes | None]:
+        """Of the model's input, and of the first module with a bad output or else any. It waits."""
+        self._send(wait=True)
+        outputs = [each for module, each in self._summaries.items() if module is not None]
+        return self._summaries.get(None), max(outputs, key=lambda each: each.bad_samples > 0, default=None)
 
     def note(self, name: str, inputs: Any, output: Any) -> None:
         self._calls += 1
-        if self._calls > _MOST_CALLS_IN_A_BATCH or self._input_peak is None:
+        if self._calls > _MOST_CALLS_IN_A_BATCH:
             return
         with suppress(Exception):  # this only explains a finding, which is not worth the user's step
-            for tensor in islice(float_tensors(inputs), _MOST_TENSORS_IN_A_CALL if self._calls == 1 else 0):
-                raise_peak(self._input_peak, tensor)
-            # A scalar is a loss that the model has computed itself, and may be the very 0/0 to be explained.
-            for tensor in islice((each for each in float_tensors(output) if each.ndim), _MOST_TENSORS_IN_A_CALL):
-                if name not in self._output_peaks:
-                    self._output_peaks[name] = new_peak(self._device)
-                raise_peak(self._output_peaks[name], tensor)
+            if self._calls == 1:
+                self._measure(None, inputs)
+            self._measure(name, output)
+
+    def _measure(self, module: str | None, value: Any) -> None:
+        # A scalar is a loss that the model has computed itself, and may be the very 0/0 to be explained.
+        for tensor in islice((each for each in float_tensors(value) if each.ndim), _MOST_TENSORS_IN_A_CALL):
+            if (rows := magnitudes.of_samples(tensor)) is not None:
+                rows = rows.float()
+                reading = torch.stack([rows.amax(), (rows < HUGE).sum(dtype=torch.float32)])
+                source = _Source(module, self._batches, len(rows))
+                self._unsent.append((source, reading.to(self._accelerator.device, non_blocking=reading.is_cpu)))
+
+    def _send(self, *, wait: bool) -> None:
+        if self._unsent:
+            sources, readings = zip(*self._unsent, strict=True)
+            self._sent.append((list(sources), self._accelerator.read_later(torch.stack(readings))))
+            self._unsent = []
+        while self._sent and (wait or self._sent[0][1].arrived()):
+            arrived, readback = self._sent.popleft()
+            for (module, batch, samples), (peak, good_samples) in zip(arrived, readback.value(), strict=True):
+                so_far = self._summaries.get(module) or Magnitudes(module or "")
+                self._summaries[module] = so_far.with_batch(batch, peak, samples, samples - int(good_samples))
 
 
 class _Hook:

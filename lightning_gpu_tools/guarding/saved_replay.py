@@ -1,5 +1,6 @@
 """Replays a batch that NaNGuard saved."""
 
+import math
 import os
 from typing import Any
 
@@ -61,7 +62,8 @@ def _replay(model: LightningModule, saved: dict[str, Any]) -> Finding | None:
     with Replay(model.trainer, accelerator) as replay:
         if "state_dict" in saved:
             model.load_state_dict(saved["state_dict"])
-        ruined_weight, replayed = first_ruined(model), replay.run(take)
+        ruined_weight, weights_sum = first_ruined(model), batch_file.weights_sum(model)
+        replayed = replay.run(take, whole_step=True)
     kind: FaultKind
     if replayed.bad_loss is not None:
         kind = "loss"
@@ -70,6 +72,8 @@ def _replay(model: LightningModule, saved: dict[str, Any]) -> Finding | None:
     elif replayed.error is not None:
         raise GPUToolsError(f"The replay failed with {replayed.error!r}.") from replayed.error
     else:
+        if weights_sum and saved["weights_sum"] and not math.isclose(weights_sum, saved["weights_sum"], rel_tol=1e-9):
+            notices.warn("The replay was finite, but this model's weights are not those that the run had.")
         return None
     fault = Fault(moment.step, saved["rank"], moment.batch_idx, kind, str(replayed.bad_loss))
     location = Location(sight(take, replayed, kind, saved["rank"]), ruined_weight=ruined_weight)

@@ -5,6 +5,7 @@ verdict on the device; buffers and metrics are then put back there too, and the 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
 from lightning_gpu_tools.guarding import fused
 from lightning_gpu_tools.guarding.inquiry import Inquiry
 from lightning_gpu_tools.guarding.update_watch import GO_AHEAD, Check, Ruling, UpdateWatch, Window, is_bad_on_device
+from lightning_gpu_tools.hardware.device_memory import is_out_of_memory
 from lightning_gpu_tools.probing.rollback import LARGEST_BUFFER_BYTES, BufferRollback, MetricRollback
 from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.trainer import internals, scaler
@@ -145,8 +147,14 @@ class UpdateKeeper(UpdateWatch):
                 self.window.closed = True
                 self.judge(None, None)  # no optimizer was asked, as under a scaler when the step returns None
         except _StepAbandoned:
+            internals.untoggle_optimizer(self._trainer)
             if self._scaler is not None:
                 scaler.forget_open_step(self._scaler)
+        except (ValueError, RuntimeError) as error:
+            if not is_out_of_memory(error) and self._inquiry.explain_error(self.window, self._any_loss_rise()):
+                with suppress(RuntimeError):
+                    self._buffers.restore()  # a checkpoint may be saved at the exception
+            raise
         finally:
             self._in_step = False
         self._inquiry.batches.note_changes()

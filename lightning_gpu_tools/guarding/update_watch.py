@@ -179,7 +179,12 @@ class UpdateWatch(ABC):
 
     def _fault_in(self, check: Check) -> Fault | None:
         fault = check.fault(self._exchange.rank)
-        return fault and fault._replace(loss_rise=rise(self._recent_losses[check.optimizer]))
+        optimizers = self._trainer.optimizers
+        index = optimizers.index(check.optimizer) if len(optimizers) > 1 and check.optimizer in optimizers else None
+        return fault and fault._replace(loss_rise=rise(self._recent_losses[check.optimizer]), optimizer=index)
+
+    def _any_loss_rise(self) -> Sequence[float] | None:
+        return next(filter(None, map(rise, self._recent_losses.values())), None)
 
     def _next_arrived(self, *, wait: bool) -> Check | None:
         if not self._unread or not (wait or self._unread[0].readback.arrived()):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_gpu_tools.diagnosis.numerics import HUGE, Origin
+from lightning_gpu_tools.diagnosis.numerics import HUGE, HugeOutput, Origin
 from lightning_gpu_tools.hardware.finiteness import extremes, is_sharded
 from lightning_gpu_tools.probing.bad_rows import BatchRows
 from lightning_gpu_tools.trainer.batch_tensors import float_tensors
@@ -51,7 +51,7 @@ class OriginTrace:
 
     def __init__(self, model: nn.Module, rows: BatchRows) -> None:
         self.bad_loss: float | None = None
-        self.huge_output: tuple[str, float] | None = None
+        self.huge_output: HugeOutput | None = None
         self._model, self._rows = model, rows
         self._hooks = ExitStack()
         self._running: list[tuple[str, bool]] = []  # modules, each with whether its input was finite
@@ -102,10 +102,10 @@ class OriginTrace:
         """The first module with a harmful output or, failing that, gradient."""
         if (output := self._first_harmful_output()) is None:
             return self._weight_origin
-        later = self._bad_outputs[self._bad_outputs.index(output) :]
-        return output.origin._replace(
-            samples=next((each.origin.samples for each in later if each.origin.samples), None)
-        )
+        later = [each.origin for each in self._bad_outputs[self._bad_outputs.index(output) :]]
+        # A loss module's output has no rows, and its gradient does.
+        rows = next((each.samples for each in (*later, self._weight_origin) if each and each.samples), None)
+        return output.origin._replace(samples=rows)
 
     def _first_harmful_output(self) -> _BadOutput | None:
         live = [each for each in self._bad_outputs if each.reaches_loss or each.edge is None]
@@ -131,16 +131,22 @@ class OriginTrace:
         name, input_was_finite = self._running.pop()
         self._note_maker()
         self._events += 1
+        bad_rows = partial(self._rows.bad_in, sequence_first=getattr(module, "batch_first", True) is False)
         for tensor in float_tensors(output):
             edge = None if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
             if not (values := extremes(tensor)).are_finite:
-                origin = Origin(name, "forward", self._events, input_was_finite, None, self._rows.bad_in(tensor))
+                origin = Origin(
+                    *(name, "forward", self._events, input_was_finite, edge and edge[0].name(), bad_rows(tensor)),
+                    module_type=type(module).__name__,
+                    dtype=str(tensor.dtype).removeprefix("torch."),
+                    within=next((each for each, was_finite in reversed(self._running) if was_finite), None),
+                )
                 self._bad_outputs.append(_BadOutput(origin, edge, only_minus_inf=values.high < math.inf))
                 continue
             if edge is not None:
                 self._finite_outputs.add(edge)
                 if self.huge_output is None and abs(values.high) > HUGE:  # the lowest may be a mask
-                    self.huge_output = name, abs(values.high)
+                    self.huge_output = HugeOutput(name, abs(values.high), bad_rows(tensor, limit=HUGE))
 
     def _note_maker(self) -> None:
         self._first_numbers.append(_C._autograd._get_sequence_nr())

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_gpu_tools.diagnosis.numerics import Origin
+from lightning_gpu_tools.diagnosis.numerics import HugeOutput, Origin
 from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.finiteness import first_non_finite, local_tensor, running_statistics
@@ -39,7 +39,7 @@ class Replayed(NamedTuple):
     bad_gradient: bool
     bad_statistics: bool
     origin: Origin | None
-    huge_output: tuple[str, float] | None
+    huge_output: HugeOutput | None
     error: Exception | None
 
 
@@ -93,7 +93,8 @@ class Replay:
     def __exit__(self, *_: object) -> None:
         self._exit.close()
 
-    def run(self, take: Take) -> Replayed:
+    def run(self, take: Take, *, whole_step: bool = False) -> Replayed:
+        """It stops at the step's first update. With ``whole_step`` it leaves updates out, until one would be bad."""
         batch, error = rebuilt(take.batch, cloned), None
         self._streams.write(take.random_state)
         statistics_were_finite = first_non_finite(running_statistics(self._model)) is None
@@ -103,8 +104,11 @@ class Replay:
                 trace.before_backward(loss)
                 return loss * self._loss_scale
 
+            def stops() -> bool:
+                return not whole_step or trace.bad_loss is not None or trace.bad_gradient
+
             try:
-                self._rehearsal.gradients_only(batch, take.moment, prepare)
+                self._rehearsal.gradients_only(batch, take.moment, prepare, stops)
             except Exception as failure:
                 error = failure
         origin = trace.origin()

@@ -16,8 +16,9 @@ def named_tensors(value: Any, path: str = "batch", depth: int = 0) -> Iterator[t
     if isinstance(value, Tensor):
         yield path, value
     elif depth < DEEPEST:
-        is_indexed = isinstance(value, Mapping | list | tuple)
-        for key, part in named_parts(value):
+        has_fields = isinstance(value, tuple) and hasattr(value, "_asdict")
+        is_indexed = isinstance(value, Mapping | list | tuple) and not has_fields
+        for key, part in named_parts(value._asdict() if has_fields else value):
             yield from named_tensors(part, f"{path}[{key!r}]" if is_indexed else f"{path}.{key}", depth + 1)
 
 

@@ -204,6 +204,15 @@ def around_optimizer_step(cleanup: ExitStack, trainer: Trainer, handler: Callabl
     around(cleanup, trainer.precision_plugin, "optimizer_step", handler)
 
 
+def untoggle_optimizer(trainer: Trainer) -> None:
+    """After a step that was cut short between ``toggle_optimizer`` and ``untoggle_optimizer``."""
+    frozen = trainer.lightning_module._param_requires_grad_state
+    while frozen:
+        parameter: Any
+        parameter, required_grad = frozen.popitem()
+        parameter.requires_grad = required_grad
+
+
 def records_static_graph(trainer: Trainer) -> bool:
     """DDP then counts how often each gradient is made in its first step, and a replay would add to that."""
     return is_a(trainer.strategy.model, "DistributedDataParallel") and getattr(

@@ -24,11 +24,17 @@ class LoggedValues:
         self._seen: dict[int, Any] = {}
 
     def new_of_batch(self, *, training: bool) -> list[tuple[Any, Any]]:
-        """The step values that were logged since the last call. It runs at every step."""
+        """The step values that were logged since the last call. It runs at every step.
+
+        In validation and test an epoch's running sum counts too, to tell which batch has spoilt it.
+        """
         new = []
         for each in (self._training if training else self._current()).values():
-            value = each._forward_cache
-            if value is not self._seen.get(id(each)) and each.meta.on_step:
+            if each.meta.on_step:
+                value = each._forward_cache
+            else:
+                value = each.value if not training and each.is_tensor and not each.has_reset else None
+            if value is not self._seen.get(id(each)):
                 self._seen[id(each)] = value
                 new.append((each, value))
         return new

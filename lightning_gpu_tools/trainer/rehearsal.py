@@ -7,7 +7,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -27,7 +27,7 @@ class Moment(NamedTuple):
     batch_idx: int
 
 
-class _FirstUpdate(BaseException):
+class _Stopped(BaseException):
     """Ends a step where it would change the weights. No ``except Exception`` of the user's must catch it."""
 
 
@@ -99,10 +99,12 @@ class Rehearsal:
         call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
         loop._results.batch = None
 
-    def gradients_only(self, batch: Any, moment: Moment, prepare_loss: Callable[[Tensor], Tensor]) -> None:
-        """The bare module's ``training_step`` and its backward passes, up to its first update. Call `hide` first.
+    def gradients_only(
+        self, batch: Any, moment: Moment, prepare_loss: Callable[[Tensor], Tensor], stops: Callable[[], bool]
+    ) -> None:
+        """The bare module's ``training_step`` and its backward passes. In place of each update it asks ``stops``.
 
-        The batch is on the device. The caller also saves and restores the attributes of the optimizers.
+        Call `hide` first. The batch is on the device. The caller also saves and restores the optimizers' attributes.
         """
         trainer, module = self._trainer, self._trainer.lightning_module
 
@@ -110,10 +112,11 @@ class Rehearsal:
             trainer.precision_plugin.backward(prepare_loss(loss), module, optimizer, *args, **kwargs)
             return loss.detach()
 
-        def step(closure: Callable[[], Any] | None = None, *_: Any, **__: Any) -> NoReturn:
+        def step(closure: Callable[[], Any] | None = None, *_: Any, **__: Any) -> None:
             if closure is not None:
                 closure()
-            raise _FirstUpdate
+            if stops():
+                raise _Stopped
 
         self._go_to(moment)
         trainer.strategy.backward = backward
@@ -122,7 +125,7 @@ class Rehearsal:
             optimizer.step = step
         trainer._logger_connector.on_batch_start(batch)
         arguments = self._loop._build_kwargs(OrderedDict(), batch, moment.batch_idx).values()
-        with torch.enable_grad(), suppress(_FirstUpdate):
+        with torch.enable_grad(), suppress(_Stopped):
             with trainer.precision_plugin.train_step_context():
                 outputs = call._call_lightning_module_hook(trainer, "training_step", *arguments)
             if module.automatic_optimization and outputs is not None:
