@@ -10,8 +10,6 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.utilities import grad_norm
-from torch import nn
-from torchmetrics import CatMetric, MeanSquaredError
 
 from lightning_gpu_tools import NaNGuard, NonFiniteError
 from lightning_gpu_tools.hardware.finiteness import FinitenessCheck
@@ -113,26 +111,6 @@ def test_skip_drops_the_whole_accumulation_window(device, fault):
     assert states.before[0] != states.before[4] == states.before[8] != states.before[12]
     assert (guard.skipped_steps, codes(guard)) == (1, [CODES[fault]])
     assert guard.findings[0].evidence["batch_idx"] == 5
-
-
-@pytest.mark.parametrize("bad_batch", [0, 5])
-def test_a_skipped_batch_does_not_poison_metrics(device, bad_batch):
-    class Measured(Faulty):
-        def __init__(self):
-            super().__init__("input", bad_batches=(bad_batch,))
-            self.error, self.good = MeanSquaredError(), []
-
-        def training_step(self, batch, batch_idx):
-            loss = super().training_step(batch, batch_idx)
-            self.error(loss.detach(), torch.zeros_like(loss))
-            self.log("error", self.error, on_epoch=True)
-            self.good += [] if batch_idx == bad_batch else [loss.item()]
-            return loss
-
-    guard, model = NaNGuard("skip", on_metric="raise"), Measured()
-    logger = fit(device, model, [guard]).logger
-    assert logger.values("train_loss_epoch") == [pytest.approx(sum(model.good) / 15)]
-    assert logger.values("error_epoch") == [pytest.approx(sum(loss**2 for loss in model.good) / 15)]
 
 
 def test_too_many_skips_in_a_row_raise(device):
@@ -278,42 +256,6 @@ def test_the_check_sees_every_bad_value_and_no_large_one(device, dtype):
         assert check.any_non_finite([*others, torch.tensor([1, bad], dtype=dtype).to(device.name)]).item() > 0
 
 
-@pytest.mark.parametrize("by_forward", [True, False])
-def test_a_skip_keeps_what_a_metric_has_collected_in_a_list(device, by_forward):
-    class Collects(Faulty):
-        def training_step(self, batch, batch_idx):
-            (self.seen if by_forward else self.seen.update)(torch.full((1,), float(batch_idx), device=self.device))
-            return self.faulty_loss(batch, batch_idx)
-
-    model = Collects("input")
-    model.seen = CatMetric()
-    fit(device, model, [NaNGuard("skip")])
-    assert model.seen.compute().tolist() == [index for index in range(16) if index != 5]
-
-
-def test_what_is_logged_after_the_skipped_step_is_put_back_too(device):
-    class LogsLate(Faulty):
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.log("late", outputs["loss"], on_epoch=True)
-
-    guard = NaNGuard("skip", on_metric="raise")
-    logger = fit(device, LogsLate("input"), [guard]).logger
-    assert logger.values("late_epoch") == pytest.approx(logger.values("train_loss_epoch"))
-
-
-def test_a_skip_after_an_epoch_that_was_cut_short(device):
-    class CutShort(Faulty):
-        def on_train_batch_start(self, batch, batch_idx):
-            self.bad_batches = (0,) if self.current_epoch else ()
-            return -1 if batch_idx == 8 else None
-
-        def training_step(self, batch, batch_idx):
-            self.log("count", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
-            return super().training_step(batch, batch_idx)
-
-    assert fit(device, CutShort("input"), [NaNGuard("skip")], max_epochs=2).logger.values("count") == [8, 7]
-
-
 @pytest.mark.parametrize("action", ["raise", "warn"])
 def test_a_gradient_norm_that_is_logged_in_a_routine_overflow_is_no_fault(device, action):
     class LogsNorm(Regressor):
@@ -324,13 +266,6 @@ def test_a_gradient_norm_that_is_logged_in_a_routine_overflow_is_no_fault(device
     logger = fit(device, LogsNorm(), [guard], plugins=scaled(device, 2.0**22), log_every_n_steps=1).logger
     assert not math.isfinite(logger.values("grad_2.0_norm_total")[0])
     assert guard.findings == []
-
-
-def test_lazy_buffers_are_put_back_once_they_exist():
-    model = Faulty("input")
-    model.net[1] = nn.LazyBatchNorm1d()
-    fit(CPU(), model, [NaNGuard("skip")])
-    assert is_finite(model)
 
 
 def test_testing_an_earlier_checkpoint_does_not_rewind_the_count(tmp_path):

@@ -145,6 +145,12 @@ CASES = {
         ("inner", "forward", [1], True),
         "Look in 'inner'",
     ),
+    "in backward, with a mask in the batch": (
+        {"late": steep_row(1)},
+        clean() | {"mask": fill_row(3, -math.inf)(torch.zeros(4, 2))},
+        ("late", "backward", [1], False),
+        "The input was finite",
+    ),
     "in every row": (
         {"inner": lambda each: each / 0},
         clean(),
@@ -295,7 +301,7 @@ def test_a_replay_leaves_no_trace(device):
         model, guard = Busy(), NaNGuard("skip", **guard_options)
         trainer = fit(device, model, [guard, Hooks(), ThroughputMeter()], log_every_n_steps=1)
         assert (traces(trainer), model.calls, model.total.compute(), len(model.seen)) == ([], 8, 5, 16)
-        assert torch.allclose(model.teacher.weight, Busy().teacher.weight.cpu() * 0.9**8)
+        assert torch.allclose(model.teacher.weight, Busy().teacher.weight.cpu() * 0.9**5)
         return training_state(trainer), model.seen, trainer.logger.series["ratio"], trainer.logger.series["loss"]
 
     assert run(max_saved_batches=3) == run(max_saved_batches=0)  # three replays, and one

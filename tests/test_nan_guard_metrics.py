@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torchmetrics import MeanMetric, MeanSquaredError, Metric, MetricCollection, PearsonCorrCoef
-from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 from lightning_gpu_tools import GPUToolsWarning, NaNGuard, NonFiniteError
 from tests.devices import CPU
@@ -261,15 +261,23 @@ def test_a_model_with_watched_metrics_can_be_copied(device):
         ("overflowing weights", ("diverged", "outputs")),
         ("statistics", ("diverged", "weights")),
         ("an outlier", ("diverged", "some-outputs")),
+        ("the log of 0", ("undefined", "bad-data")),
+        ("inputs, unwatched", ("undefined", "bad-data")),
         ("inputs", ("undefined", "bad-data")),
         ("mean over nothing", ("undefined", "division")),
     ],
 )
 def test_a_plain_validation_loss_says_why(device, spoil, found):
     class Spoilt(ValidatedRegressor):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            factors = {"inputs": math.nan, "an outlier": 1e30, "the log of 0": -math.inf}
+            self.batches = getattr(self, "batches", 0) + 1
+            batch[0][0, 0] = factors.get(spoil.split(",")[0], 1) if self.batches == 2 else 1
+            return batch
+
         def validation_step(self, batch, batch_idx):
-            inputs = batch[0] * ({"inputs": math.nan, "an outlier": 1e30}.get(spoil, 1) if batch_idx == 1 else 1)
-            errors = (self.net(inputs).squeeze(1) - batch[1]).square()
+            net = self.net.forward if "unwatched" in spoil else self.net
+            errors = (net(batch[0]).squeeze(1) - batch[1]).square()
             self.log("val_loss", errors[: 0 if (spoil, batch_idx) == ("mean over nothing", 1) else None].mean())
 
     guard, model = NaNGuard(), Spoilt()
@@ -431,3 +439,41 @@ def _explains(device):
 
 def test_the_rank_that_knows_why_explains_a_synchronized_metric(on_ranks):
     assert on_ranks(_explains) == [([("val_loss", "undefined", "bad-data")], 1)] * 2
+
+
+def test_an_undefined_metric_is_reported_again_once_it_has_diverged(device):
+    class Later(ValidatedRegressor):
+        def validation_step(self, batch, batch_idx):
+            self.net[3].bias.data *= math.nan if self.current_epoch == 2 else 1
+            self.log("val_loss", self.loss(batch) * math.nan)
+
+    guard = NaNGuard()
+    fit(device, Later(), [guard], max_epochs=3)
+    assert reasons(guard) == [("val_loss", "undefined", "division"), ("val_loss", "diverged", "weights")]
+
+
+def test_every_metric_of_a_compute_group_shares_its_predictions():
+    class Grouped(ValidatedRegressor):
+        def validation_step(self, batch, batch_idx):
+            self.scores.update(batch[0] * (math.nan if batch_idx == 3 else 1), (batch[1] > 0).long())
+            self.log_dict(self.scores)
+
+    guard, model = NaNGuard(metrics="val_f1"), Grouped()
+    model.scores = MetricCollection({"acc": MulticlassAccuracy(8), "f1": MulticlassF1Score(8)}, prefix="val_")
+    make_trainer(CPU(), [guard]).validate(model, verbose=False)
+    assert (reasons(guard), len(model.scores.compute_groups)) == ([("val_f1", "diverged", "predictions")], 1)
+
+
+@pytest.mark.parametrize(("ignore_index", "found"), [(-1, 0), (None, 1)])
+def test_a_row_of_minus_infinity_is_padding_only_where_rows_are_ignored(ignore_index, found):
+    guard, metric = NaNGuard(), MulticlassAccuracy(3, ignore_index=ignore_index)
+    fit(CPU(), Scored(metric, lambda *_: (torch.full((4, 3), -math.inf), torch.zeros(4).long())), [guard])
+    assert len(guard.findings) == found
+
+
+def test_large_outputs_explain_an_infinite_metric():
+    guard, model = NaNGuard(), ValidatedRegressor()
+    model.net[3].weight.data *= 1e8
+    model.loss = lambda batch: model.net(batch[0]).exp().mean()
+    make_trainer(CPU(), [guard]).validate(model, verbose=False)
+    assert reasons(guard) == [("val_loss", "diverged", "outputs")]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lightning_gpu_tools.diagnosis.numerics import HUGE, Fault
 from lightning_gpu_tools.finding import Finding, Severity
 
+_LARGE = 1e6  # an output that explains an infinite metric, as through an exp
 _IS_PERPLEXITY = re.compile(r"perplex|(?<![a-z])ppl(?![a-z])", re.IGNORECASE)
 
 _GO_BACK = "Go back to an earlier checkpoint, and try a lower learning rate or gradient clipping."
@@ -129,13 +130,16 @@ def explain(clues: Clues) -> tuple[str, str]:
     bad_input = clues.input_peak is not None and not math.isfinite(clues.input_peak)
     if clues.ruined_weight is not None:
         return "weights", clues.ruined_weight
-    if (output := clues.model_output) and output.bad_samples:
-        if clues.model_input and not math.isfinite(clues.model_input.peak):
-            return "bad-data", ""
+    output = clues.model_output
+    if clues.model_input and not math.isfinite(clues.model_input.peak) and (output is None or output.bad_samples):
+        return "bad-data", ""
+    if output and output.bad_samples:
         what = f"{output.module!r} {f'reached {output.peak:.1e}' if math.isfinite(output.peak) else 'was not'}"
         if 2 * output.bad_samples > output.samples:
             return "outputs", what
         return "some-outputs", f"{what}, in {output.bad_samples:,} of {output.samples:,} rows"
+    if output and output.peak > _LARGE and clues.value in (math.inf, -math.inf):
+        return "outputs", f"{output.module!r} reached {output.peak:.1e}"
     if clues.takes_predictions and clues.input_peak is not None and not clues.input_peak < HUGE:
         return "predictions", "were not finite" if bad_input else f"reached {clues.input_peak:.1e}"
     if clues.value == math.inf and _IS_PERPLEXITY.search(clues.name):
@@ -176,6 +180,16 @@ def metric_findings(metrics: Sequence[BadMetric], applied: Sequence[Fault], seve
         evidence |= {} if metric.batch is None else {"batch_idx": metric.batch}
         findings.append(Finding("non-finite-metric", severity, message, advice, evidence))
     return findings
+
+
+def news_among(findings: Sequence[Finding], known: Sequence[Finding]) -> list[Finding]:
+    """Each epoch finds the same metrics bad again. That is news only if an undefined one has now diverged."""
+    causes = {(each.evidence.get("metric"), each.evidence.get("cause")) for each in known}
+
+    def is_known(metric: str, cause: str, **_: object) -> bool:
+        return (metric, cause) in causes or (metric, "diverged") in causes
+
+    return [each for each in findings if not is_known(**each.evidence)]
 
 
 def _in_view_of(metric: BadMetric, applied: Sequence[Fault]) -> BadMetric:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 # A GradScaler halves its scale at each overflow. Gradients that are still not finite down here did not overflow.
 COLLAPSED_LOSS_SCALE = 0.05
@@ -12,8 +12,7 @@ HUGE = 1e15
 # A loss is rising, and not just noisy, once it is this many times its recent median, and well above all of those.
 _RISE_OVER_MEDIAN, _RISE_OVER_HIGHEST = 30, 3
 
-FaultKind = Literal["loss", "gradient", "buffer"]
-_KINDS_BY_PRECEDENCE = ("loss", "gradient", "buffer")
+FaultKind = Literal["loss", "gradient", "buffer"]  # the one that tells the most first
 
 
 class Fault(NamedTuple):
@@ -135,7 +134,7 @@ class Sighting(NamedTuple):
 
 def first_fault(faults: Sequence[Fault], ranks: int) -> Fault:
     """Of the faults that the ranks saw at one step, the one that tells the most."""
-    fault = min(faults, key=lambda each: (_KINDS_BY_PRECEDENCE.index(each.kind), each.batch_idx, each.rank or 0))
+    fault = min(faults, key=lambda each: (get_args(FaultKind).index(each.kind), each.batch_idx, each.rank or 0))
     # Ranks have shared their gradients by the time of the check, so who holds a bad one says nothing.
     return fault._replace(rank=None) if fault.kind == "gradient" and ranks > 1 else fault
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from torch.optim import Optimizer
 
 from lightning_gpu_tools import notices
-from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, MetricChoice, metric_findings
+from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, MetricChoice, metric_findings, news_among
 from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
 from lightning_gpu_tools.guarding.batch_file import BatchFolder
 from lightning_gpu_tools.guarding.inquiry import Inquiry
@@ -15,6 +15,7 @@ from lightning_gpu_tools.guarding.update_gate import UpdateGate
 from lightning_gpu_tools.guarding.update_keeper import UpdateKeeper
 from lightning_gpu_tools.guarding.update_reporter import UpdateReporter
 from lightning_gpu_tools.guarding.update_watch import UpdateWatch
+from lightning_gpu_tools.guarding.window_undo import WindowUndo
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.outcome import Outcome
 from lightning_gpu_tools.trainer.session import Member, Session
@@ -49,6 +50,7 @@ class Guard(Member):
         self._step = 0
         self._bad_metrics: list[BadMetric] = []
         self._outside_step = self._peaks_are_due = False
+        self._epoch_is_new = True
 
     @property
     def _is_trial(self) -> bool:
@@ -73,7 +75,6 @@ class Guard(Member):
 
     def start_training(self) -> None:
         trainer, settings, torchmetrics = self.trainer, self._settings, self._metrics.torchmetrics
-        torchmetrics.find_metrics()
         self._metrics.epoch_began_at_step = trainer.global_step
         if settings.action == "warn":
             self._updates = self._reporter = UpdateReporter(self)
@@ -82,16 +83,20 @@ class Guard(Member):
                 self.say_once(f"{device} has no events, so checks are read at logging steps, with a wait.")
         else:
             most_skips = settings.max_consecutive_skips if settings.action == "skip" else None
+            undo = WindowUndo(self, torchmetrics if settings.action == "skip" else None)
             inquiry = Inquiry(self, self._folder, torchmetrics.peaks)
-            self._updates = UpdateKeeper(self, inquiry, most_skips, torchmetrics.peaks)
-            internals.after_training_batches(self.cleanup, trainer, self._updates.secure)
-            internals.before_checkpoint(self.cleanup, trainer, self._updates.secure)
+            self._updates = UpdateKeeper(self, inquiry, undo, most_skips)
+            internals.after_training_batches(self.cleanup, trainer, self._secure)
+            internals.before_checkpoint(self.cleanup, trainer, self._secure)
         self._gate = UpdateGate(self, self._updates, skips=settings.action == "skip")
         internals.before_metrics_are_acted_on(self.cleanup, trainer, self._before_metrics_are_acted_on)
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         assert self._updates is not None
         self._step = self.session.global_step
+        if self._epoch_is_new:  # a hook may have made metrics for it
+            self._epoch_is_new = False
+            self._metrics.torchmetrics.find_metrics()
         self._updates.before_batch(batch_idx)
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -124,15 +129,23 @@ class Guard(Member):
                 self._collect(wait=False)
         return bool(self._bad_metrics or (self._reporter and self._reporter.unsent))
 
+    def _secure(self) -> None:
+        """Something is about to read the model or the metrics, on every rank."""
+        if self._updates is None or self._reporter:
+            return
+        self._updates.secure()
+        if self._updates.has_dropped and not self._updates.in_batch:  # within one, the loggers are yet to get theirs
+            self._updates.has_dropped = False
+            self._metrics.logged.forget_dropped_values()
+
     def _start_evaluation(self) -> None:
-        if self._updates is not None and not self._reporter:
-            self._updates.secure()
+        self._secure()
         self._metrics.torchmetrics.find_metrics()
         if not self._is_trial:
             self._metrics.outputs.start()
 
     def _end_evaluation_batch(self) -> None:
-        batch = self._metrics.outputs.end_batch()
+        batch = self._metrics.outputs.end_batch(None if self._is_trial else internals.current_batch(self.trainer))
         if not self._is_trial:
             self._metrics.logged.note_batch(self.trainer.global_step, None, batch)
         else:
@@ -142,8 +155,7 @@ class Guard(Member):
         """By EarlyStopping, ModelCheckpoint or ReduceLROnPlateau, each of which is about to wait for the device."""
         if self._updates is None:
             return
-        if not self._reporter:
-            self._updates.secure()
+        self._secure()
         if self.trainer.training and internals.is_between_epochs(self.trainer):
             _ = self.trainer.callback_metrics  # computes the epoch's values, as the caller will next
             self._judge_outside_step(with_epoch=True)
@@ -153,13 +165,11 @@ class Guard(Member):
             self._judge_outside_step(with_epoch=False)
 
     def _end_epoch(self) -> None:
-        if self._is_trial:
-            self.attempt(self._metrics.torchmetrics.clear)
-        else:
+        if not self._is_trial:
             self._judge_outside_step(with_epoch=True)
-        self._metrics.torchmetrics.forget_results()
+        self.attempt(self._metrics.end_epoch)
         if self.trainer.training:
-            self._metrics.epoch_began_at_step = self.trainer.global_step
+            self._metrics.epoch_began_at_step, self._epoch_is_new = self.trainer.global_step, True
         if self._updates is not None:
             self._updates.end_epoch()
 
@@ -205,11 +215,12 @@ class Guard(Member):
     def _act_on(self, metrics: list[BadMetric]) -> None:
         on_metric, applied = self._settings.on_metric, self._reporter.applied if self._reporter else []
         findings = metric_findings(metrics, applied, "error" if on_metric == "raise" else "warning")
-        for position, finding in enumerate(findings):
+        news = news_among(findings, self.outcome.findings)
+        for position, finding in enumerate(findings[:1] + news if on_metric == "raise" else news):
             self.outcome.report(finding, quietly=position >= _MOST_ANNOUNCED_AT_ONCE)
         if on_metric == "raise":
             raise NonFiniteError(findings[0])
-        if (unsaid := len(findings) - _MOST_ANNOUNCED_AT_ONCE) > 0 and self.trainer.is_global_zero:
+        if (unsaid := len(news) - _MOST_ANNOUNCED_AT_ONCE) > 0 and self.trainer.is_global_zero:
             notices.warn(f"{self.name} has found {notices.counted(unsaid, 'more bad metric')}. See its .findings.")
         if on_metric == "stop" and self.trainer.state.fn == "fit":
             self.trainer.should_stop = True

@@ -135,21 +135,20 @@ class Inquiry:
 
 def sight(take: Take, replayed: Replayed | None, kind: str, rank: int, *, is_intact: bool = True) -> Sighting:
     """What a batch, and its replay if there was one, show of a fault of this kind."""
-    rows = BatchRows(take.batch)
-    paths, samples, has_half_input = rows.bad_inputs()
-    sighting = Sighting(rank, take.moment.batch_idx, rows.count, paths, samples, has_half_input=has_half_input)
-    if paths and not is_intact:
-        sighting = sighting._replace(bad_inputs=None)
-    if replayed is None:
-        return sighting
-    shows = {
-        "loss": replayed.bad_loss is not None,
-        "gradient": replayed.bad_gradient,
-        "buffer": replayed.bad_statistics,
-    }
-    if shows[kind]:
-        return sighting._replace(reproduced=True, origin=replayed.origin, huge_output=replayed.huge_output)
-    return sighting._replace(replay_error=repr(replayed.error)[:_LONGEST_ERROR] if replayed.error else None)
+    reproduced = replayed is not None and replayed.shows(kind)
+    origin, rows = replayed.origin if replayed and reproduced else None, BatchRows(take.batch)
+    # Where the forward pass has taken the input well, -inf in it is a mask.
+    took_it_well = origin is not None and (origin.made_there if origin.phase == "forward" else kind == "gradient")
+    paths, samples, has_half_input = rows.bad_inputs(minus_inf_is_mask=took_it_well)
+    error = replayed.error if replayed and not reproduced else None
+    return Sighting(
+        *(rank, take.moment.batch_idx, rows.count, None if paths and not is_intact else paths, samples),
+        reproduced=reproduced,
+        origin=origin,
+        replay_error=repr(error)[:_LONGEST_ERROR] if error else None,
+        huge_output=replayed.huge_output if replayed and reproduced else None,
+        has_half_input=has_half_input,
+    )
 
 
 def _first_known(values: Sequence[str | None]) -> str | None:

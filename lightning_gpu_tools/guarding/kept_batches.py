@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_gpu_tools.guarding.update_watch import Window
@@ -58,10 +59,7 @@ class KeptBatches:
         self._is_copied, self._versions = self._step_writes is not False, []
         if batch is None:  # the step fetches its own
             return
-        try:
-            batch = rebuilt(batch, self._held)  # a step may also pop from its batch
-        except Exception:  # a container with rules of its own
-            self._is_copied = False
+        batch = rebuilt(batch, self._held)  # a step may also pop from its batch
         self._kept.append(
             KeptBatch(window, batch, (self._trainer.current_epoch, step, batch_idx), self._streams.read())
         )
@@ -95,4 +93,4 @@ class KeptBatches:
 
 
 def _unshared(tensor: Tensor) -> Tensor:
-    return cloned(tensor) if not tensor.is_sparse and not tensor.is_nested and tensor.is_shared() else tensor
+    return cloned(tensor) if tensor.layout is torch.strided and not tensor.is_nested and tensor.is_shared() else tensor

@@ -41,6 +41,7 @@ class LoggedWatch:
         self._sent: deque[tuple[list[tuple[_Logged, Any]], Readback]] = deque()
         self._bad: list[BadValue] = []
         self._bad_handles: set[int] = set()
+        self._last_finite: dict[int, float] = {}  # of each handle's step values
 
     def note_batch(self, step: int, window: Window | None, batch: int | None = None) -> None:
         if values := self.values.new_of_batch(training=window is not None):
@@ -52,6 +53,18 @@ class LoggedWatch:
 
     def note_epoch(self, step: int) -> None:
         self._unsent.append(_Logged(step, None, True, self.values.of_epoch()))
+
+    def end_epoch(self) -> None:
+        self._bad_handles.clear()
+
+    def forget_dropped_values(self) -> None:
+        """Keep what a dropped window has logged from whatever reads ``callback_metrics``. It waits."""
+        self.send(even_if_open=True)
+        self._receive(wait=True)
+        for handle, value in self.values.latest_of_training():
+            if id(handle) in self._last_finite and id(handle) not in self._bad_handles and not value.isfinite():
+                self.values.replace_step_value(handle, self._last_finite[id(handle)])
+        self.values.retire_unused_sums()
 
     def send(self, *, even_if_open: bool) -> None:
         """Values stay back until it is known what becomes of their window."""
@@ -69,7 +82,7 @@ class LoggedWatch:
             self._sent.append((sources, self._accelerator.read_later(stacked)))
 
     def take_bad(self, *, wait: bool) -> list[BadValue]:
-        """The first non-finite value of each metric, among those that have reached the host. Each comes once."""
+        """The first non-finite value of each metric, among those that have reached the host. Once an epoch."""
         self._receive(wait=wait)
         bad, self._bad = self._bad, []
         return bad
@@ -77,14 +90,16 @@ class LoggedWatch:
     def _receive(self, *, wait: bool) -> None:
         while self._sent and (wait or self._sent[0][1].arrived()):
             sources, readback = self._sent[0]
-            bad = [
-                (*each, value)
-                for each, value in zip(sources, readback.value(), strict=True)
-                if not math.isfinite(value)
-            ]
+            bad, finite = [], {}
+            for (logged, handle), value in zip(sources, readback.value(), strict=True):
+                if not math.isfinite(value):
+                    bad.append((logged, handle, value))
+                elif logged.window is not None:
+                    finite[id(handle)] = value
             if any(logged.window and logged.window.unread_checks for logged, _, _ in bad):
                 return
             self._sent.popleft()
+            self._last_finite |= finite
             for logged, handle, value in bad:
                 # A logged gradient norm is infinite whenever a scaler overflows.
                 is_excused = logged.window is not None and (logged.window.dropped or logged.window.overflowed)

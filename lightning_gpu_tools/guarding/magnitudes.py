@@ -11,15 +11,18 @@ def new_peak(device: torch.device) -> Tensor:
         return torch.zeros((), dtype=torch.float32, device=device)
 
 
-def raise_peak(peak: Tensor, tensor: Tensor) -> None:
-    if (magnitudes := of_samples(tensor)) is not None:
+def raise_peak(peak: Tensor, tensor: Tensor, *, has_padding: bool) -> None:
+    if (magnitudes := of_samples(tensor, has_padding=has_padding)) is not None:
         own = magnitudes.amax()
         # A scalar on the host can go into a kernel as it is.
         peak.copy_(torch.maximum(peak, own if own.is_cpu else own.to(peak.device)))
 
 
-def of_samples(tensor: Tensor) -> Tensor | None:
-    """One for each row, that of its highest value: -inf beside finite scores is a mask. ``None`` if there is none."""
+def of_samples(tensor: Tensor, *, has_padding: bool = False) -> Tensor | None:
+    """One for each row, that of its highest value: -inf beside finite scores is a mask. ``None`` if there is none.
+
+    With ``has_padding``, a whole row may be masked.
+    """
     if not tensor.is_floating_point() or tensor.is_nested or tensor.layout is not torch.strided:
         return None
     if torch.compiler.is_compiling():
@@ -30,4 +33,5 @@ def of_samples(tensor: Tensor) -> Tensor | None:
         values = local_values(tensor)
     if not values.numel():
         return None
-    return (values.amax(tuple(range(1, values.ndim))) if values.ndim > 1 else values.reshape(-1)).abs()
+    highest = values.amax(tuple(range(1, values.ndim))) if values.ndim > 1 else values.reshape(-1)
+    return highest.clamp(min=0) if has_padding else highest.abs()

@@ -32,8 +32,13 @@ class MetricJudge:
         if not self._matched and (sources := self.logged.values.sources()):
             self._matched = any(MetricChoice(self._choice.include, []).covers(*each.spellings) for each in sources)
 
+    def end_epoch(self) -> None:
+        self.torchmetrics.end_epoch()
+        self.logged.end_epoch()
+        self._named.clear()
+
     def take_bad(self, *, wait: bool, outside_step: bool) -> list[BadMetric]:
-        """Each name comes once."""
+        """Each name comes once in an epoch."""
         fed_badly, values = self.torchmetrics.receive(wait=wait), self.logged.take_bad(wait=wait)
         if not (fed_badly or values):
             return []
@@ -48,7 +53,7 @@ class MetricJudge:
                 first_step = self.epoch_began_at_step if each.is_of_epoch else each.step
                 bad.append(self._explained(each.step, each.source, path, clues, first_step))
         explained_paths = {self._path_behind(each, bad_results()) for each in values}
-        for step, path in fed_badly:
+        for step, path in ((step, each) for step, first in fed_badly for each in self.torchmetrics.group_of(first)):
             for source in self._sources_of(path, unless_nameless=path in explained_paths):
                 if self._is_news(source):
                     bad.append(self._explained(step, source, path, look_at_model(), self.epoch_began_at_step))
@@ -91,7 +96,7 @@ class MetricJudge:
         if source.is_of_training:  # those outputs are of validation
             clues = clues._replace(model_input=None, model_output=None)
         if path is not None:
-            peak, takes_predictions = self.torchmetrics.known_peaks.get(path), self.torchmetrics.takes_predictions(path)
+            peak, takes_predictions = self.torchmetrics.peak_of(path), self.torchmetrics.takes_predictions(path)
             clues = clues._replace(input_peak=peak, takes_predictions=takes_predictions)
         value = None if clues.value is None else str(clues.value)
         loss_steps = (first_step, step) if source.is_of_training else None

@@ -59,8 +59,11 @@ class OutputWatch:
     def stop(self) -> None:
         self._hooks.close()
 
-    def end_batch(self) -> int:
+    def end_batch(self, batch: Any) -> int:
         """Returns the batch's number in this evaluation."""
+        if not self._calls:  # no hook has seen the model's input
+            with suppress(Exception):
+                self._measure(None, next(float_tensors(batch), None))
         self._calls, self._batches = 0, self._batches + 1
         if len(self._unsent) > _MOST_UNSENT:
             self._send(wait=not self._accelerator.times_own_work)
@@ -83,8 +86,10 @@ class OutputWatch:
 
     def _measure(self, module: str | None, value: Any) -> None:
         # A scalar is a loss that the model has computed itself, and may be the very 0/0 to be explained.
-        for tensor in islice((each for each in float_tensors(value) if each.ndim), _MOST_TENSORS_IN_A_CALL):
-            if (rows := magnitudes.of_samples(tensor)) is not None:
+        tensors = islice((each for each in float_tensors(value) if each.ndim), _MOST_TENSORS_IN_A_CALL)
+        for position, tensor in enumerate(tensors):
+            is_data = module is None and position == 0  # there -inf is no mask, but the log of 0
+            if (rows := magnitudes.of_samples(tensor.abs() if is_data else tensor)) is not None:
                 rows = rows.float()
                 reading = torch.stack([rows.amax(), (rows < HUGE).sum(dtype=torch.float32)])
                 source = _Source(module, self._batches, len(rows))

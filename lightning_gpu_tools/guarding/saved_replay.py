@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
@@ -64,14 +64,10 @@ def _replay(model: LightningModule, saved: dict[str, Any]) -> Finding | None:
             model.load_state_dict(saved["state_dict"])
         ruined_weight, weights_sum = first_ruined(model), batch_file.weights_sum(model)
         replayed = replay.run(take, whole_step=True)
-    kind: FaultKind
-    if replayed.bad_loss is not None:
-        kind = "loss"
-    elif replayed.bad_gradient or replayed.bad_statistics:
-        kind = "gradient" if replayed.bad_gradient else "buffer"
-    elif replayed.error is not None:
-        raise GPUToolsError(f"The replay failed with {replayed.error!r}.") from replayed.error
-    else:
+    kind = next(filter(replayed.shows, get_args(FaultKind)), None)
+    if kind is None:
+        if replayed.error is not None:
+            raise GPUToolsError(f"The replay failed with {replayed.error!r}.") from replayed.error
         if weights_sum and saved["weights_sum"] and not math.isclose(weights_sum, saved["weights_sum"], rel_tol=1e-9):
             notices.warn("The replay was finite, but this model's weights are not those that the run had.")
         return None

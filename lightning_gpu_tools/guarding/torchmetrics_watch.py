@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.aggregation import BaseAggregator
 
 from lightning_gpu_tools.guarding.magnitudes import new_peak, raise_peak
@@ -38,12 +38,13 @@ class TorchmetricsWatch:
 
     Attributes:
         peaks: Of the predictions that have gone into each metric, on the device.
-        known_peaks: The same, as last received.
+        parts: All the model's metrics, the inner ones too.
     """
 
     def __init__(self, member: Member) -> None:
         self.peaks: dict[str, Tensor] = {}
-        self.known_peaks: dict[str, float] = {}
+        self._known_peaks: dict[str, float] = {}
+        self.parts: list[Metric] = []
         self.metrics: dict[str, Metric] = {}
         self._member, self._accelerator = member, member.session.accelerator
         self._paths: dict[int, tuple[str, Metric]] = {}  # with the metric, so that its id is not used again
@@ -51,13 +52,32 @@ class TorchmetricsWatch:
         self._computed: dict[int, _Computed] = {}
 
     def find_metrics(self) -> None:
-        """Call it when the model is on its device. Later calls add the metrics that are new."""
+        """Call it when the model is on its device, and again when it may have new metrics."""
+        self.parts, outer_paths = [], dict[int, str]()
         for path, module in self._member.trainer.lightning_module.named_modules():
-            if isinstance(module, Metric) and id(module) not in self._paths and path not in self.metrics:
-                self.metrics[path], self.peaks[path] = module, new_peak(self._accelerator.device)
-                for part in module.modules():
-                    if isinstance(part, Metric) and id(part) not in self._paths:
-                        self._follow(part, path)
+            if not isinstance(module, Metric):
+                continue
+            self.parts.append(module)
+            if id(module) not in outer_paths:
+                outer_paths |= dict.fromkeys(map(id, module.modules()), path)
+                self.metrics[path] = module
+                if path not in self.peaks:
+                    self.peaks[path] = new_peak(self._accelerator.device)
+            if id(module) not in self._paths:
+                self._follow(module, outer_paths[id(module)])
+
+    def group_of(self, path: str) -> list[str]:
+        """The metrics that a collection updates as one. Only the first of them is given the predictions."""
+        for each in self._member.trainer.lightning_module.modules():
+            for names in each.compute_groups.values() if isinstance(each, MetricCollection) else ():
+                paths = [self.path_of(each._modules[name]) for name in names]  # type: ignore[arg-type]
+                if path in paths:
+                    return list(filter(None, paths))
+        return [path]
+
+    def peak_of(self, path: str) -> float | None:
+        peaks = [self._known_peaks[each] for each in self.group_of(path) if each in self._known_peaks]
+        return max(peaks, key=lambda peak: peak if math.isfinite(peak) else math.inf, default=None)
 
     def path_of(self, metric: Metric) -> str | None:
         return self._paths.get(id(metric), (None,))[0]
@@ -65,7 +85,9 @@ class TorchmetricsWatch:
     def takes_predictions(self, path: str) -> bool:
         return not any(isinstance(each, BaseAggregator) for each in self.metrics[path].modules())
 
-    def clear(self) -> None:
+    def end_epoch(self) -> None:
+        self._computed.clear()
+        self._known_peaks.clear()
         for peak in self.peaks.values():
             peak.zero_()
 
@@ -80,9 +102,9 @@ class TorchmetricsWatch:
         while self._sent and (wait or self._sent[0][2].arrived()):
             step, paths, readback = self._sent.popleft()
             for path, peak in zip(paths, readback.value(), strict=True):
-                if not math.isfinite(peak) and math.isfinite(self.known_peaks.get(path, 0.0)):
+                if not math.isfinite(peak) and math.isfinite(self._known_peaks.get(path, 0.0)):
                     bad.append((step, path))
-                self.known_peaks[path] = peak
+                self._known_peaks[path] = peak
         return bad
 
     def bad_results(self) -> dict[str, tuple[str, str] | None]:
@@ -93,15 +115,13 @@ class TorchmetricsWatch:
                 results[path] = results.get(path) or flaw_of(state)
         return results
 
-    def forget_results(self) -> None:
-        self._computed.clear()
-
     def _follow(self, metric: Metric, path: str) -> None:
         self._paths[id(metric)] = path, metric
         cleanup = self._member.cleanup
         # Both are attributes of the instance, which torchmetrics leaves out of copies and pickles.
         if getattr(metric, "nan_strategy", "warn") in ("warn", "error", "disable"):  # else NaN is expected
-            around(cleanup, metric, "update", partial(_update, self.peaks[path]))
+            has_padding = getattr(metric, "ignore_index", None) is not None
+            around(cleanup, metric, "update", partial(_update, self.peaks[path], has_padding))
         around(cleanup, metric, "compute", partial(self._compute, metric, path))
 
     def _compute(self, metric: Metric, path: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -111,18 +131,18 @@ class TorchmetricsWatch:
         return result
 
 
-def _update(peak: Tensor, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _update(peak: Tensor, has_padding: bool, proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     predictions = args[0] if args else kwargs.get("preds", kwargs.get("value"))
     if not torch.compiler.is_compiling():
         with suppress(Exception):  # what the check can't read, the metric may well be able to
-            _raise_peak_by_any(peak, predictions)
+            _raise_peak_by_any(peak, predictions, has_padding)
     elif isinstance(predictions, Tensor):
-        raise_peak(peak, predictions)
+        raise_peak(peak, predictions, has_padding=has_padding)
     return proceed(*args, **kwargs)
 
 
-def _raise_peak_by_any(peak: Tensor, predictions: Any) -> None:
+def _raise_peak_by_any(peak: Tensor, predictions: Any, has_padding: bool) -> None:
     if isinstance(predictions, float) and not math.isfinite(predictions):
         peak.fill_(math.nan)
     for tensor in islice(float_tensors(predictions), _MOST_TENSORS_IN_AN_UPDATE):
-        raise_peak(peak, tensor)
+        raise_peak(peak, tensor, has_padding=has_padding)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.fault_findings import Consequence
 from lightning_gpu_tools.diagnosis.numerics import Fault, first_fault, is_spotless
@@ -20,9 +19,8 @@ from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
 from lightning_gpu_tools.guarding import fused
 from lightning_gpu_tools.guarding.inquiry import Inquiry
 from lightning_gpu_tools.guarding.update_watch import GO_AHEAD, Check, Ruling, UpdateWatch, Window, is_bad_on_device
+from lightning_gpu_tools.guarding.window_undo import WindowUndo
 from lightning_gpu_tools.hardware.device_memory import is_out_of_memory
-from lightning_gpu_tools.probing.rollback import LARGEST_BUFFER_BYTES, BufferRollback, MetricRollback
-from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.trainer import internals, scaler
 from lightning_gpu_tools.trainer.session import Member
 
@@ -32,34 +30,27 @@ class _StepAbandoned(GPUToolsError):
 
 
 class UpdateKeeper(UpdateWatch):
-    """``most_skips`` is ``None`` for ``"raise"``. ``tallies`` are put back along with the metrics."""
+    """``most_skips`` is ``None`` for ``"raise"``."""
 
-    def __init__(self, member: Member, inquiry: Inquiry, most_skips: int | None, tallies: dict[str, Tensor]) -> None:
+    def __init__(self, member: Member, inquiry: Inquiry, undo: WindowUndo, most_skips: int | None) -> None:
         super().__init__(member)
-        self._inquiry, self._most_skips = inquiry, most_skips
+        self._inquiry, self._undo, self._most_skips = inquiry, undo, most_skips
         self._skips_in_a_row: dict[Optimizer | None, int] = {}
         # To raise, waiting is the simpler way and the more exact. Only under a scaler is it ruled out.
-        runs_behind = self._accelerator.times_own_work and not self._accelerator.is_cpu
-        self._may_rule_on_device = runs_behind and (most_skips is not None or self._scaler is not None)
-        self._in_step = self._has_unchecked_batch = self._ranks_know = False
-        self._buffers = BufferRollback(self._trainer.lightning_module)
-        if self._buffers.too_large:
-            names, limit = ", ".join(self._buffers.too_large), format_bytes(LARGEST_BUFFER_BYTES)
-            member.say_once(f"buffers over {limit} are not put back after a bad batch: {names}.")
-        self._metrics: MetricRollback | None = None
-        self._metrics_are_saved = False
-        if most_skips is not None:
-            own = [each for each in self._trainer.lightning_module.modules() if isinstance(each, Metric)]
-            self._metrics = MetricRollback(lambda: own + internals.logged_accumulators(self._trainer), tallies)
+        self._runs_behind = self._accelerator.times_own_work and not self._accelerator.is_cpu
+        self._may_rule_on_device = self._runs_behind and (most_skips is not None or self._scaler is not None)
+        self._in_step = self._ranks_know = False
         internals.around_training_step(member.cleanup, self._trainer, self._run_step)
 
     def judge(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> Ruling:
         window, readings = self.window, self._look(optimizer, overflow_flag)
-        self._has_unchecked_batch = False
-        on_device = self._may_rule_on_device and fused.skips_on_device(optimizer)
+        if optimizer is None:  # there is nothing to stop
+            on_device = self._in_step and self._runs_behind
+        else:
+            on_device = self._may_rule_on_device and fused.skips_on_device(optimizer)
         if on_device or window.drop_flag is not None or self._exchange.size > 1:
             readings[0] = self._shared_flag(readings)
-        if on_device and not window.dropped and not fused.would_make_state(optimizer):
+        if on_device and not window.dropped and not (optimizer and fused.would_make_state(optimizer)):
             self._enqueue(optimizer, torch.stack(readings))
             window.drop_flag = readings[0]
             return Ruling(readings[0])
@@ -94,31 +85,26 @@ class UpdateKeeper(UpdateWatch):
         if self._unread:
             self.catch_up(wait=self._exchange.size > 1)
         super().before_batch(batch_idx)
-        self._has_unchecked_batch = True
-        if self._metrics and not self._metrics_are_saved:
-            self._metrics.save()
-            self._metrics_are_saved = True
+        self._undo.save_metrics()
 
     def end_batch(self) -> None:
         super().end_batch()
-        if self._metrics and self.window.closed:
-            self._roll_back_metrics()
         if self._ranks_know:  # of a step that a hook took
             self._end_step()
+        if self.window.closed:
+            self._undo.restore_metrics(self.window)
+            self._undo.release_metrics()
 
     def secure(self) -> None:
         if self._in_step or self._inquiry.is_replaying:
             return
-        if self._has_unchecked_batch:  # in mid-window, a bad batch has got as far as the buffers
+        if self._has_unchecked_work:  # in mid-window, a bad batch has got as far as the buffers
             self.judge(None, None)
             self._end_step()
         self.catch_up(wait=True)
-        if self.window.dropped:
-            self._roll_back_metrics()
-
-    def end_epoch(self) -> None:
-        super().end_epoch()
-        self._metrics_are_saved = False  # they were computed and reset, which no skip must undo
+        self._undo.restore_metrics(self.window)
+        if not self.in_batch:
+            self._undo.release_metrics()
 
     def catch_up(self, *, wait: bool) -> None:
         if self._in_step or (self._exchange.size > 1 and not wait):
@@ -135,17 +121,17 @@ class UpdateKeeper(UpdateWatch):
         held_flag = self.window.drop_flag if self._most_skips is None and self.window.unread_checks else None
         super()._open_window()
         self.window.drop_flag = held_flag
-        self._buffers.save()
-        self._metrics_are_saved = False
+        self._undo.buffers.save()
+        self._undo.release_metrics()
 
     def _run_step(self, proceed: Callable[..., Any], *args: Any) -> Any:
         self._inquiry.batches.keep(self.window, args[-1].get("batch"), self._step, self._batch_idx)
-        self._in_step, outputs = True, None
+        self._in_step, self._has_unchecked_work, outputs = True, self.in_batch, None
         try:
             outputs = proceed(*args)
-            if self._has_unchecked_batch and self.automatic and not internals.is_accumulating(self._trainer):
+            if self._has_unchecked_work and self._ends_window():
                 self.window.closed = True
-                self.judge(None, None)  # no optimizer was asked, as under a scaler when the step returns None
+                self.judge(None, None)
         except _StepAbandoned:
             internals.untoggle_optimizer(self._trainer)
             if self._scaler is not None:
@@ -153,38 +139,32 @@ class UpdateKeeper(UpdateWatch):
         except (ValueError, RuntimeError) as error:
             if not is_out_of_memory(error) and self._inquiry.explain_error(self.window, self._any_loss_rise()):
                 with suppress(RuntimeError):
-                    self._buffers.restore()  # a checkpoint may be saved at the exception
+                    self._undo.buffers.restore()  # a checkpoint may be saved at the exception
             raise
         finally:
             self._in_step = False
         self._inquiry.batches.note_changes()
         if self.window.closed and (self._unread or self.window.dropped):
             self._end_step()
+        if self._undo.buffers.on_trial:
+            self._undo.learn_from(self.window)
         self._inquiry.batches.forget_those_judged()
         return outputs
 
+    def _ends_window(self) -> bool:
+        """Whether no optimizer's check will come for what this step has done."""
+        if not self.automatic:
+            return self.window.closed  # a backward pass has followed the last update
+        # Under a scaler, after a step that returns None. Weight averaging's last epoch has forward passes alone.
+        return not internals.is_accumulating(self._trainer) or internals.skips_backward(self._trainer)
+
     def _end_step(self) -> None:
-        window = self.window
-        if not window.dropped and window.drop_flag is not None and not self._buffers.restore_if(window.drop_flag):
-            window.dropped = bool(window.drop_flag)
-        if window.dropped:
-            self._buffers.restore()
-            self._roll_back_metrics()  # before any callback reads them; again when the batch has logged the rest
+        self._undo.restore_buffers(self.window)
+        if self.window.dropped:
+            self._undo.restore_metrics(self.window)  # before any callback reads them; again when all is logged
         if self._ranks_know:
             self._ranks_know = False
             self.catch_up(wait=True)
-
-    def _roll_back_metrics(self) -> None:
-        window = self.window
-        if self._metrics is None or not self._metrics_are_saved:
-            return
-        if not window.dropped and window.drop_flag is not None and window.unread_checks:
-            window.growth = tuple(self._metrics.growth())
-            if not self._metrics.restore_if(window.drop_flag):
-                window.dropped = bool(window.drop_flag)
-        if window.dropped:
-            window.growth = ()
-            self._metrics.restore()
 
     def _consequence(self, check: Check) -> Consequence:
         if self._most_skips is None:
@@ -204,9 +184,8 @@ class UpdateKeeper(UpdateWatch):
     def _after_drop(self, check: Check) -> None:
         window, consequence, earlier_skips = check.window, self._consequence(check), self._earlier_skips(check)
         window.dropped, is_new = True, window.fault is None
-        for growth in window.growth:
-            growth.undo()
-        window.growth = ()
+        self._undo.restore_lists(window)
+        self.has_dropped = True
         if window.fault is None:
             faults = self._exchange.all_gather(self._fault_in(check))
             window.fault = first_fault([Fault(*fields) for fields in faults if fields], self._exchange.size)

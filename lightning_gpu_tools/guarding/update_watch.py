@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_gpu_tools.diagnosis.numerics import COLLAPSED_LOSS_SCALE, Fault, Verdict, rise
 from lightning_gpu_tools.hardware.accelerator import Readback
 from lightning_gpu_tools.hardware.finiteness import FinitenessCheck, RunningStatistics, local_values
-from lightning_gpu_tools.probing.rollback import Growth
+from lightning_gpu_tools.probing.metric_rollback import Growth
 from lightning_gpu_tools.trainer import internals, scaler
 from lightning_gpu_tools.trainer.session import Member
 
@@ -76,7 +76,11 @@ class Check:
 
 
 class UpdateWatch(ABC):
-    """Follows the windows of a fit, and checks them. A subclass decides what follows."""
+    """Follows the windows of a fit, and checks them. A subclass decides what follows.
+
+    Attributes:
+        has_dropped: Any window, since this was last cleared.
+    """
 
     def __init__(self, member: Member) -> None:
         self.window, self.in_batch = Window(), False
@@ -91,7 +95,7 @@ class UpdateWatch(ABC):
         self._statistics = RunningStatistics(self._trainer.lightning_module, self._device) or None
         self._losses: deque[Tensor] = deque(maxlen=_MOST_LOSSES)
         self._loss_batch_indices: deque[int] = deque(maxlen=_MOST_LOSSES)
-        self._losses_checked = False
+        self._losses_checked = self._has_unchecked_work = self.has_dropped = False
         self._unread: deque[Check] = deque()
         self._recent_losses: defaultdict[Optimizer | None, deque[float]] = defaultdict(
             partial(deque, maxlen=_RECENT_UPDATES)
@@ -132,6 +136,7 @@ class UpdateWatch(ABC):
 
     def end_epoch(self) -> None:
         """Of any stage. A training epoch may have been cut short in mid-window."""
+        self.in_batch = False
         if self._trainer.training and self.automatic:
             self.window.closed = True
 
@@ -148,6 +153,7 @@ class UpdateWatch(ABC):
     def _note_loss(self, loss: Tensor) -> None:
         if self._losses_checked:  # kept until now, since one backward pass may feed several optimizers
             self._forget_losses()
+        self._has_unchecked_work = self.in_batch
         is_plain = type(loss) is Tensor and not loss.ndim and loss.device == self._device
         if (scalar := loss.detach() if is_plain else self._member.attempt(self._summary_of, loss)) is not None:
             self._losses.append(scalar)
@@ -162,7 +168,7 @@ class UpdateWatch(ABC):
             overflow_flag = self._zero if optimizer is None else self._gradients.any_non_finite(gradients_of(optimizer))
         scale = self._scaler and scaler.scale_on_device(self._scaler)
         statistics = self._zero if self._statistics is None else self._statistics.any_non_finite()
-        self._losses_checked = True
+        self._losses_checked, self._has_unchecked_work = True, False
         self.window.closed |= optimizer is not None
         return [self._zero, overflow_flag, statistics, self._zero if scale is None else scale, *self._losses]
 

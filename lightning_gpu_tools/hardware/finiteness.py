@@ -71,8 +71,10 @@ class RunningStatistics:
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        holders: list[Any] = [each._buffers for each in model.modules() if each._buffers.get("running_var") is not None]
-        self._holders = [each for each in holders if extremes(each["running_var"]).are_finite]
+        holders: list[Any] = [each._buffers for each in model.modules() if "running_var" in each._buffers]
+        self._holders = [
+            each for each in holders if each["running_var"] is not None and extremes(each["running_var"]).are_finite
+        ]
         self._check = FinitenessCheck(device)
 
     def __len__(self) -> int:

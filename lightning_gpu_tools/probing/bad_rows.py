@@ -24,9 +24,10 @@ class BatchRows:
         graph_of_node = getattr(batch, "batch", None) if batches.is_graph(batch) else None
         self._graph_of_node = graph_of_node if isinstance(graph_of_node, Tensor) else None
 
-    def bad_inputs(self) -> tuple[list[str], list[int] | None, bool]:
+    def bad_inputs(self, *, minus_inf_is_mask: bool = False) -> tuple[list[str], list[int] | None, bool]:
         """The tensors of the batch that are not finite, their rows, and whether any of them is float16."""
         bad = [(path, each) for path, each in named_tensors(self._batch) if not extremes(each).are_finite]
+        bad = [(path, each) for path, each in bad if not (minus_inf_is_mask and extremes(each).high < math.inf)]
         rows = {row for _, each in bad for row in self.bad_in(each) or ()}
         return [path for path, _ in bad], sorted(rows) or None, any(each.dtype == torch.half for _, each in bad)
 

@@ -42,6 +42,9 @@ class Replayed(NamedTuple):
     huge_output: HugeOutput | None
     error: Exception | None
 
+    def shows(self, kind: str) -> bool:
+        return {"loss": self.bad_loss is not None, "gradient": self.bad_gradient, "buffer": self.bad_statistics}[kind]
+
 
 def obstacle(trainer: Trainer, ranks_on_node: int) -> str | None:
     """Why no batch can be replayed here, if that is so."""

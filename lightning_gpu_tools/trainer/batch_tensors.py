@@ -32,6 +32,13 @@ def rebuilt(batch: Any, change: Callable[[Tensor], Tensor], depth: int = 0) -> A
         return change(batch)
     if depth >= DEEPEST or isinstance(batch, str | int | float | None):
         return batch
+    try:
+        return _rebuilt_container(batch, change, depth)
+    except (TypeError, AttributeError, NotImplementedError):  # it has rules of its own, as a read-only dict does
+        return batch
+
+
+def _rebuilt_container(batch: Any, change: Callable[[Tensor], Tensor], depth: int) -> Any:
     if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_make")):
         parts = [rebuilt(part, change, depth + 1) for part in batch]
         return getattr(batch, "_make", type(batch))(parts)

@@ -158,6 +158,10 @@ def after_batch_metrics(cleanup: ExitStack, trainer: Trainer, action: Action) ->
     intercept(cleanup, trainer._logger_connector, "on_batch_end", before=action)
 
 
+def current_batch(trainer: Any) -> Any:
+    return trainer._results.batch
+
+
 def is_between_epochs(trainer: Trainer) -> bool:
     """Then ``callback_metrics`` holds the values of an epoch, and not of a step."""
     return trainer._logger_connector._first_loop_iter is None

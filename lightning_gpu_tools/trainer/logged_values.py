@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torchmetrics import Metric
 
 
@@ -44,6 +46,27 @@ class LoggedValues:
         return [
             (each, each._computed) for each in self._current().values() if each.meta.on_epoch and not each.has_reset
         ]
+
+    def latest_of_training(self) -> list[tuple[Any, Any]]:
+        handles = (each for each in self._training.values() if each.meta.on_step and not each.has_reset)
+        return [(each, each._forward_cache) for each in handles if isinstance(each._forward_cache, Tensor)]
+
+    def replace_step_value(self, handle: Any, value: float) -> None:
+        old = handle._forward_cache
+        handle._forward_cache = self._seen[id(handle)] = torch.full_like(old, value)
+        callback_metrics = self._trainer._logger_connector._callback_metrics
+        for name in self._training._forked_name(handle, True):
+            if name in callback_metrics:
+                callback_metrics[name] = handle._forward_cache
+
+    def retire_unused_sums(self) -> None:
+        """Of names that this epoch has logged in dropped batches alone. Their mean would be 0/0. It waits."""
+        for each in self._training.values():
+            if each.is_tensor and each.meta.on_epoch and not each.meta.is_sum_reduction:
+                is_mean = each.meta.is_mean_reduction
+                each.has_reset |= bool(
+                    each.cumulated_batch_size == 0 if is_mean else each.value == each._defaults["value"]
+                )
 
     def sources(self) -> list[Source]:
         """All that training and the running stage have logged."""

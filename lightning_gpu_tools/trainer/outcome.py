@@ -98,7 +98,8 @@ class Outcome:
 
 
 def _condition(finding: Finding) -> tuple[Any, ...]:
-    return finding.code, finding.severity, *map(finding.evidence.get, ("node", "gpu", "metric", "resource"))
+    cause = finding.evidence.get("cause") if "metric" in finding.evidence else None
+    return finding.code, finding.severity, cause, *map(finding.evidence.get, ("node", "gpu", "metric", "resource"))
 
 
 def _empty_mailbox(mailbox: Path, owner_pid: int) -> None:

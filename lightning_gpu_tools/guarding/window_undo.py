@@ -1,0 +1,70 @@
+"""Saves buffers and metrics as a window opens, and puts them back if it is dropped: on the host, or on the device."""
+
+from lightning_gpu_tools.guarding.torchmetrics_watch import TorchmetricsWatch
+from lightning_gpu_tools.guarding.update_watch import Window
+from lightning_gpu_tools.probing import metric_rollback
+from lightning_gpu_tools.probing.buffer_rollback import MOST_SAVED_BYTES, BufferRollback
+from lightning_gpu_tools.probing.metric_rollback import MetricRollback
+from lightning_gpu_tools.sizes import format_bytes
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.session import Member
+
+_MOST_NAMED = 4
+
+
+class WindowUndo:
+    """Where the device can't put something back by itself, a method waits, and sets the window's ``dropped``.
+
+    Without ``torchmetrics``, metrics are left alone.
+    """
+
+    def __init__(self, member: Member, torchmetrics: TorchmetricsWatch | None) -> None:
+        trainer = member.trainer
+        self.buffers = BufferRollback(trainer.lightning_module, trainer.optimizers)
+        if left_out := self.buffers.left_out:
+            names = ", ".join(left_out[:_MOST_NAMED]) + " and others" * (len(left_out) > _MOST_NAMED)
+            limit = format_bytes(MOST_SAVED_BYTES)
+            member.say_once(f"after a bad batch it puts back {limit} of buffers, which leaves out {names}.")
+        self._metrics: MetricRollback | None = None
+        if torchmetrics is not None:
+            self._metrics = MetricRollback(
+                lambda: torchmetrics.parts + internals.logged_accumulators(trainer), torchmetrics.peaks
+            )
+        self._holds_metrics = False
+
+    def save_metrics(self) -> None:
+        """Unless those of this window are held already."""
+        if self._metrics and not self._holds_metrics:
+            self._metrics.save()
+            self._holds_metrics = True
+
+    def release_metrics(self) -> None:
+        """Whatever happens to them from here on is to stay, such as a reset at an epoch's end."""
+        self._holds_metrics = False
+
+    def restore_buffers(self, window: Window) -> None:
+        if not window.dropped and window.drop_flag is not None and not self.buffers.restore_if(window.drop_flag):
+            window.dropped = bool(window.drop_flag)
+        if window.dropped:
+            self.buffers.restore()
+
+    def learn_from(self, window: Window) -> None:
+        """The first good window shows which parameters a step writes to by itself."""
+        if window.closed and not window.dropped and not (window.drop_flag is not None and window.drop_flag):
+            self.buffers.end_trial()
+
+    def restore_metrics(self, window: Window) -> None:
+        if self._metrics is None or not self._holds_metrics:
+            return
+        if not window.dropped and window.drop_flag is not None and window.unread_checks:
+            window.growth = tuple(self._metrics.growth())
+            if not self._metrics.restore_if(window.drop_flag):
+                window.dropped = bool(window.drop_flag)
+        if window.dropped:
+            window.growth = ()
+            self._metrics.restore()
+
+    def restore_lists(self, window: Window) -> None:
+        """The host has heard that the device dropped this window."""
+        metric_rollback.undo(window.growth)
+        window.growth = ()
