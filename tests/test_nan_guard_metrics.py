@@ -168,7 +168,7 @@ def nan_logits(predictions, targets):
 
 
 CAUSES = {
-    "constant-target": (PearsonCorrCoef, lambda preds, target: (preds, target * 0 + 3.3), "undefined"),
+    "constant-target": (PearsonCorrCoef, lambda preds, target: (preds, target * 0 + 4), "undefined"),
     "constant-predictions": (PearsonCorrCoef, lambda preds, target: (preds * 0, target), "undefined"),
     "empty": (MeanSquaredError, lambda preds, target: None, "undefined"),
     "empty, by a mask": (MeanSquaredError, lambda preds, target: (preds[:0], target[:0]), "undefined"),

@@ -4,6 +4,8 @@ import itertools
 import math
 import os
 import pickle
+import sys
+from collections import UserDict
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -55,10 +57,13 @@ class BatchFolder:
         return path
 
     def _contents(self, take: Take, finding: Finding) -> dict[str, Any]:
+        batch, kind = rebuilt(take.batch, _on_host), type(take.batch)
+        is_wrapped_dict = isinstance(batch, UserDict)  # as a tokenizer's output is
         contents = {
             "format": FORMAT,
             "version": VERSION,
-            "batch": rebuilt(take.batch, _on_host),
+            "batch": dict(batch) if is_wrapped_dict else batch,
+            "batch_class": (kind.__module__, kind.__name__) if is_wrapped_dict else None,
             **take.moment._asdict(),
             "rank": self._trainer.global_rank,
             "device": self._member.session.accelerator.device.type,
@@ -97,6 +102,10 @@ def load(path: str, *, weights_only: bool) -> dict[str, Any]:
             f"{path} has format version {contents['version']}, and this release reads version {VERSION}. "
             "Upgrade lightning-gpu-tools."
         )
+    if contents["batch_class"] is not None:  # nothing is imported on a file's say-so
+        kind = getattr(sys.modules.get(contents["batch_class"][0]), contents["batch_class"][1], None)
+        if isinstance(kind, type) and issubclass(kind, UserDict):
+            contents["batch"] = kind(contents["batch"])
     return contents
 
 
