@@ -76,6 +76,7 @@ ON_THE_COMMAND_LINE = [
     *("--trainer.callbacks.flops_per_batch=8.7e11", "--trainer.callbacks.peak_tflops=312"),
     *("--trainer.callbacks+=GPUUtilizationMonitor", "--trainer.callbacks.interval_sec=2"),
     *("--trainer.callbacks+=lightning_gpu_tools.NaNGuard", "--trainer.callbacks.action=skip"),
+    *("--trainer.callbacks.metrics=*_loss", "--trainer.callbacks.ignore_metrics=[a_loss, b_*]"),
     *("--trainer.callbacks+=MemoryAwareBatchSizeFinder", "--trainer.callbacks.ceiling=8GiB"),
     *("--trainer.callbacks+=GPUParticipationChecker", "--trainer.callbacks.expected_gpus=2"),
 ]
@@ -86,6 +87,7 @@ def assert_configured(parsed):
     assert (parsed["ThroughputMeter"].flops_per_batch, parsed["ThroughputMeter"].peak_tflops) == (8.7e11, 312)
     assert parsed["GPUUtilizationMonitor"].interval_sec == 2
     assert parsed["NaNGuard"].action == "skip"
+    assert (parsed["NaNGuard"].metrics, parsed["NaNGuard"].ignore_metrics) == (["*_loss"], ["a_loss", "b_*"])
     assert parsed["MemoryAwareBatchSizeFinder"].ceiling == Ceiling(size_bytes=8 << 30)
     assert parsed["GPUParticipationChecker"].expected_gpus == 2
 

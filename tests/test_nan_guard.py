@@ -2,20 +2,22 @@
 
 import inspect
 import math
+import os
 import warnings
 from contextlib import nullcontext
 
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.utilities import grad_norm
 
-from lightning_gpu_tools import NaNGuard, NonFiniteError
-from lightning_gpu_tools.hardware.finiteness import FinitenessCheck
+from lightning_gpu_tools import NaNGuard, NonFiniteError, ThroughputMeter
+from lightning_gpu_tools.hardware.finiteness import FinitenessCheck, RunningStatistics
 from tests import simgpu
 from tests.devices import CPU
-from tests.faults import scaled
+from tests.faults import Manual, scaled
+from tests.ranks import run_ranks
 from tests.support import (
     AtBatch,
     Regressor,
@@ -366,3 +368,29 @@ def test_lightnings_learning_rate_finder_may_diverge():
     finder = LearningRateFinder(max_lr=1e30, num_training_steps=32, early_stop_threshold=None, update_attr=False)
     fit(CPU(), model, [finder, guard], max_epochs=3)
     assert guard.findings == []
+
+
+def test_a_step_that_drives_the_scaler_itself(device):
+    class Drives(Manual):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.trainer.scaler.step(self.optimizers(use_pl_optimizer=False))
+            self.trainer.scaler.update()
+
+    guard, model = NaNGuard("skip"), Drives("input")
+    fit(device, model, [guard], plugins=scaled(device))
+    assert (guard.skipped_steps, guard.findings[0].evidence["module"], is_finite(model)) == (1, "net.first", True)
+
+
+def _fails_to_start_on_one_rank():
+    warnings.filterwarnings("ignore", ".*has stopped watching")
+    model, meter = ValidatedRegressor(), ThroughputMeter()
+    if os.environ["LOCAL_RANK"] == "1":
+        RunningStatistics.__init__ = None
+    trainer = fit(CPU(), model, [NaNGuard("warn"), meter, EarlyStopping("val_loss")], ranks=2, max_epochs=2)
+    return trainer.logger.steps("throughput/global_batch_size")
+
+
+def test_a_watcher_that_fails_to_start_on_one_rank_still_attends_every_exchange():
+    assert run_ranks(_fails_to_start_on_one_rank) == [[3, 7, 11, 15], []]

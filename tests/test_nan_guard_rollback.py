@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from lightning_gpu_tools import NaNGuard, NonFiniteError
 from lightning_gpu_tools.probing.buffer_rollback import BufferRollback
 from tests.devices import CPU
 from tests.faults import ROWS, Batches, Planted, TwoOptimizers, Undo, adam, fused_adam, planted_batches
-from tests.support import MiB, codes, fit, training_state
+from tests.support import AtBatch, MiB, as_bytes, codes, fit, make_trainer, training_state
 from tests.test_nan_guard import Faulty, is_finite
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[non-finite-")
@@ -259,3 +260,55 @@ def test_unusual_modules_buffers_and_batches():
     model.register_buffer("table", torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8), persistent=False)
     fit(CPU(), model, [guard], Batches(planted_batches("input")), accumulate_grad_batches=2)
     assert (guard.findings[0].evidence["module"], guard.skipped_steps, is_finite(model)) == ("net.first", 1, True)
+
+
+@either_optimizer
+def test_a_frozen_parameter_that_changes_outside_the_step_keeps_its_progress(device, optimizer):
+    class Averages(Planted):
+        def on_train_batch_end(self, *args):
+            self.average += 1
+
+    model = Averages("input", optimizer, device)
+    model.net.norm, model.average = nn.Identity(), nn.Parameter(torch.zeros(()), requires_grad=False)  # and no buffers
+    fit(device, model, [NaNGuard("skip")])
+    assert model.average.item() == 8
+
+
+class _SeldomLogs(Planted):
+    def training_step(self, batch, batch_idx):
+        options = {"on_step": False, "on_epoch": True, "sync_dist": True}
+        self.log("none_on_one_rank", 1.0, batch_size=2 - 2 * self.global_rank, **options)
+        if batch_idx == (5 if self.global_rank else 2):
+            self.log("first_in_the_bad_batch", 1.0 + self.global_rank, batch_size=2, **options)
+        return self.loss(batch)
+
+
+def _synchronized_names(device):
+    metrics = fit(device, _SeldomLogs("input"), [NaNGuard("skip")], ranks=2).callback_metrics
+    return [metrics[name].item() for name in ("none_on_one_rank", "first_in_the_bad_batch")]
+
+
+def test_a_skip_takes_no_rank_out_of_a_synchronized_name(on_ranks):
+    assert on_ranks(_synchronized_names) == [[1.0, 1.0]] * 2
+
+
+@pytest.mark.parametrize("action", ["raise", "skip"])
+def test_a_step_of_lbfgs_is_undone_whole(action):
+    evaluations = []
+
+    class Searches(Planted):
+        def training_step(self, batch, batch_idx):
+            evaluations.append(batch_idx)
+            return self.loss(batch) * (math.nan if batch_idx == 2 and evaluations.count(2) == 4 else 1)
+
+    def state(trainer):
+        (own,) = trainer.optimizers[0].state.values()
+        tensors = [*trainer.lightning_module.state_dict().values(), own["prev_flat_grad"], *own["old_dirs"]]
+        return own["n_iter"], own["func_evals"], list(map(as_bytes, tensors))
+
+    before = []
+    model = Searches(optimizer=partial(torch.optim.LBFGS, line_search_fn="strong_wolfe"), batches=3)
+    trainer = make_trainer(CPU(), [NaNGuard(action), AtBatch(2, lambda trainer: before.append(state(trainer)))])
+    with pytest.raises(NonFiniteError) if action == "raise" else nullcontext():
+        trainer.fit(model)
+    assert (evaluations.count(2), [state(trainer)]) == (4, before)

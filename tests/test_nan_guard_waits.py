@@ -12,7 +12,7 @@ from torchmetrics import MeanSquaredError, SpearmanCorrCoef
 from lightning_gpu_tools import NaNGuard, NonFiniteError
 from tests import simgpu
 from tests.devices import CPU
-from tests.faults import BAD_ROW, ROWS, Planted, Undo, adam, fused_adam, fused_sgd, scaled
+from tests.faults import BAD_ROW, ROWS, Planted, Undo, adam, fused_adam, fused_sgd, planted_batches, scaled
 from tests.support import AtBatch, fit, make_trainer, training_state, waits_in_steps
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[non-finite-", "ignore:Metric `SpearmanCorrcoef` will save")
@@ -201,3 +201,56 @@ def test_the_batches_that_it_keeps_are_bounded(machine, gpu):
     with pytest.raises(NonFiniteError, match=r"batch 1.* too large or too old to be kept"):
         fit(gpu, Heavy("input", bad_batches=(1,)), [guard], accumulate_grad_batches=8)
     assert simgpu.card().peak_allocated < 410 << 20
+
+
+def test_a_late_raise_in_the_next_window_undoes_that_too(gpu):
+    hold_up, hear = AtBatch(3, lambda _: gpu.work(0.2)), AtBatch(5, lambda _: gpu.module.synchronize())
+    options = {"accumulate_grad_batches": 2, "logger": False}
+    trainer = make_trainer(gpu, [hold_up, hear, NaNGuard()], plugins=scaled(gpu), **options)
+    with pytest.raises(NonFiniteError) as error:
+        trainer.fit(Planted("input", fused_adam, gpu, bad_batches=(3, 4)))
+    last_good = fit(gpu, Planted(None, fused_adam), plugins=scaled(gpu), max_steps=1, **options)
+    assert (training_state(trainer), error.value.finding.evidence["batch_idx"]) == (training_state(last_good), 3)
+
+
+def test_a_fused_optimizer_with_a_weight_on_the_host_is_not_left_to_the_flag(gpu):
+    class Offloads(Planted):
+        def configure_optimizers(self):
+            self.on_host = [torch.nn.Parameter(torch.ones(3))]
+            return fused_adam([*self.parameters(), *self.on_host])
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + self.on_host[0].square().sum().to(self.device)
+
+        def on_before_optimizer_step(self, optimizer):
+            gpu.work(0.02)
+
+    plain, guarded = (fit(gpu, Offloads(), each) for each in ([], [NaNGuard("skip")]))
+    assert training_state(guarded) == training_state(plain)
+
+
+def test_a_drop_on_the_host_right_after_one_on_the_device(gpu):
+    class LogsSomethingNew(Measured):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if batch_idx >= 4:
+                self.log("new", loss, on_step=False, on_epoch=True, batch_size=ROWS)
+            return loss
+
+    model = LogsSomethingNew("input", fused_adam, gpu, bad_batches=(3, 4))
+    fit(gpu, model, [AtBatch(3, lambda _: gpu.work(0.2)), NaNGuard("skip")], logger=False)
+    good_targets = [batch[1] for index, batch in enumerate(planted_batches(None)) if index not in (3, 4)]
+    assert torch.equal(torch.stack(model.ranking.target).cpu(), torch.stack(good_targets))
+
+
+def test_putting_a_buffer_back_does_not_write_to_the_batch_that_it_held(gpu):
+    class Remembers(Planted):
+        def training_step(self, batch, batch_idx):
+            self.previous = batch[0]
+            return self.loss(batch)
+
+    guard, model = NaNGuard("skip"), Remembers("input", fused_adam, gpu, bad_batches=(7,))
+    model.register_buffer("previous", torch.zeros(ROWS, 8))
+    fit(gpu, model, [guard])
+    assert guard.findings[0].evidence["input_was_bad"]
+    assert torch.equal(model.previous.cpu(), planted_batches(None)[6][0])

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import UserDict
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,7 @@ def test_the_file_is_plain_and_holds_the_batch(device, tmp_path):
         "rank": 0,
         "device": device.name,
         "precision": "32-true",
+        "batch_class": None,
     }
 
 
@@ -140,6 +142,18 @@ def test_a_batch_of_the_users_own_class_must_be_trusted():
     with pytest.raises(GPUToolsError, match="pass weights_only=False"):
         replay_batch(Unwraps(), path)
     assert replay_batch(Unwraps(), path, weights_only=False).evidence["samples"] == [1]
+
+
+class Encoding(UserDict):
+    x, y = (property(lambda self, key=key: self[key]) for key in "xy")
+
+
+def test_a_wrapped_dict_is_saved_plain_and_replayed_wrapped():
+    model = Unwraps()
+    model.training_step = lambda batch: Chain.training_step(model, {"x": batch.x, "y": batch.y})
+    path = saved_by_raise(CPU(), model, Batches([Encoding(with_nan("x", [1]))])).evidence["saved_to"]
+    assert type(torch.load(path, weights_only=True)["batch"]) is dict
+    assert replay_batch(model, path).evidence["samples"] == [1]
 
 
 def test_other_files_are_refused_by_name(tmp_path):

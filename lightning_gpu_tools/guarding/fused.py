@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 
 def skips_on_device(optimizer: Any) -> bool:
     """Only torch's own ``step`` is trusted: a subclass's may do more than the fused kernel."""
@@ -12,8 +14,13 @@ def skips_on_device(optimizer: Any) -> bool:
     )
 
 
-def would_make_state(optimizer: Any) -> bool:
-    """A first step makes its state even if it is skipped, and SGD leaves its momentum uninitialized."""
-    state = optimizer.state
-    groups = (group for group in optimizer.param_groups if group.get("momentum") != 0)
-    return any(each.grad is not None and not state.get(each) for group in groups for each in group["params"])
+def needs_host_now(optimizer: Any, device: torch.device) -> bool:
+    """Whether this step can't be left to the flag after all. Ranks may differ in this."""
+    for group in optimizer.param_groups:
+        has_state = group.get("momentum") != 0
+        for each in group["params"]:
+            # A first step makes its state even if it is skipped, and SGD leaves its momentum uninitialized. For a
+            # weight that lies on the host, torch reads the flag before its copy has arrived.
+            if each.grad is not None and (each.device != device or (has_state and not optimizer.state.get(each))):
+                return True
+    return False

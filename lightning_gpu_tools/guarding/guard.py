@@ -72,6 +72,7 @@ class Guard(Member):
         internals.around_evaluation_batches(cleanup, trainer, start_evaluation, self._metrics.outputs.stop)
         internals.after_batch_metrics(cleanup, trainer, self._end_batch)
         internals.after_epoch_metrics(cleanup, trainer, self._end_epoch)
+        internals.before_metrics_are_acted_on(cleanup, trainer, self._before_metrics_are_acted_on)
 
     def start_training(self) -> None:
         trainer, settings, torchmetrics = self.trainer, self._settings, self._metrics.torchmetrics
@@ -88,8 +89,7 @@ class Guard(Member):
             self._updates = UpdateKeeper(self, inquiry, undo, most_skips)
             internals.after_training_batches(self.cleanup, trainer, self._secure)
             internals.before_checkpoint(self.cleanup, trainer, self._secure)
-        self._gate = UpdateGate(self, self._updates, skips=settings.action == "skip")
-        internals.before_metrics_are_acted_on(self.cleanup, trainer, self._before_metrics_are_acted_on)
+        self._gate = UpdateGate(self, self._updates, stops=settings.action != "warn", skips=settings.action == "skip")
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         assert self._updates is not None
@@ -153,14 +153,14 @@ class Guard(Member):
 
     def _before_metrics_are_acted_on(self) -> None:
         """By EarlyStopping, ModelCheckpoint or ReduceLROnPlateau, each of which is about to wait for the device."""
-        if self._updates is None:
+        if self._is_trial:
             return
         self._secure()
         if self.trainer.training and internals.is_between_epochs(self.trainer):
             _ = self.trainer.callback_metrics  # computes the epoch's values, as the caller will next
             self._judge_outside_step(with_epoch=True)
         elif self.decides and self.trainer.training:
-            if self._updates.in_batch:
+            if self._updates is not None and self._updates.in_batch:
                 self._metrics.logged.note_batch(self._step, self._updates.window)
             self._judge_outside_step(with_epoch=False)
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
+from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.guarding.update_watch import Ruling, UpdateWatch
+from lightning_gpu_tools.probing.snapshot import Attributes
 from lightning_gpu_tools.trainer import internals, scaler
 from lightning_gpu_tools.trainer.session import Member
 
@@ -19,7 +21,7 @@ class _UpdateDropped(Exception):
 class UpdateGate:
     """Under a scaler it uses the scaler's own check of the gradients, and takes the place of the scaler's own wait."""
 
-    def __init__(self, member: Member, updates: UpdateWatch, *, skips: bool) -> None:
+    def __init__(self, member: Member, updates: UpdateWatch, *, stops: bool, skips: bool) -> None:
         self._member, self._updates = member, updates
         self._scaler = internals.loss_scaler(member.trainer)
         self._hooked: list[Optimizer] = []
@@ -33,6 +35,8 @@ class UpdateGate:
         elif not member.trainer.lightning_module.automatic_optimization:
             for optimizer in member.trainer.optimizers:
                 self._hook(optimizer)
+        if stops and any(isinstance(each, LBFGS) for each in member.trainer.optimizers):
+            internals.around_optimizer_step(member.cleanup, member.trainer, _whole_or_not_at_all)
         if skips and self._scaler is None:
             internals.after_clipping(member.cleanup, member.trainer, self._leave_doomed_step)
             internals.around_optimizer_step(member.cleanup, member.trainer, _until_dropped)
@@ -122,3 +126,24 @@ def _until_dropped(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         return proceed(*args, **kwargs)
     except _UpdateDropped:
         return None
+
+
+def _whole_or_not_at_all(proceed: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """LBFGS moves the weights between the evaluations of one step, also to points that it only tries."""
+    if not isinstance(optimizer, LBFGS):
+        return proceed(optimizer, *args, **kwargs)
+    weights = [each for group in optimizer.param_groups for each in group["params"]]
+    state = Attributes([optimizer])
+    # It only appends to its history, and writes over this one vector.
+    tensors = [
+        *weights,
+        *(each["prev_flat_grad"] for each in optimizer.state.values() if each.get("prev_flat_grad") is not None),
+    ]
+    copies = [each.detach().clone() for each in tensors]
+    try:
+        return proceed(optimizer, *args, **kwargs)
+    except (_UpdateDropped, GPUToolsError):
+        state.restore()
+        for tensor, copy in zip(tensors, copies, strict=True):
+            tensor.detach().copy_(copy)
+        raise

@@ -50,7 +50,7 @@ class UpdateKeeper(UpdateWatch):
             on_device = self._may_rule_on_device and fused.skips_on_device(optimizer)
         if on_device or window.drop_flag is not None or self._exchange.size > 1:
             readings[0] = self._shared_flag(readings)
-        if on_device and not window.dropped and not (optimizer and fused.would_make_state(optimizer)):
+        if on_device and not window.dropped and not (optimizer and fused.needs_host_now(optimizer, self._device)):
             self._enqueue(optimizer, torch.stack(readings))
             window.drop_flag = readings[0]
             return Ruling(readings[0])
@@ -189,6 +189,8 @@ class UpdateKeeper(UpdateWatch):
         if window.fault is None:
             faults = self._exchange.all_gather(self._fault_in(check))
             window.fault = first_fault([Fault(*fields) for fields in faults if fields], self._exchange.size)
+        if consequence != "skipped" and window is not self.window and not self.window.closed:
+            self._undo.buffers.restore()  # the next window has begun, and will not end
         if is_new or consequence != "skipped":
             obstacle = partial(self._obstacle_to_replay, check)
             finding = self._inquiry.report(window, window.fault, consequence, earlier_skips, obstacle)

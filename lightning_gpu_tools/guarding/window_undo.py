@@ -31,6 +31,7 @@ class WindowUndo:
                 lambda: torchmetrics.parts + internals.logged_accumulators(trainer), torchmetrics.peaks
             )
         self._holds_metrics = False
+        self._undecided: list[Window] = []  # with growth in a metric's list, and a verdict on its way
 
     def save_metrics(self) -> None:
         """Unless those of this window are held already."""
@@ -58,10 +59,15 @@ class WindowUndo:
             return
         if not window.dropped and window.drop_flag is not None and window.unread_checks:
             window.growth = tuple(self._metrics.growth())
+            self._undecided = [each for each in self._undecided if each.unread_checks and each is not window]
+            self._undecided += [window] if window.growth else []
             if not self._metrics.restore_if(window.drop_flag):
                 window.dropped = bool(window.drop_flag)
         if window.dropped:
             window.growth = ()
+            for earlier in self._undecided:  # lists are cut in the order in which they grew
+                if earlier.growth and earlier.unread_checks and earlier.drop_flag:
+                    self.restore_lists(earlier)
             self._metrics.restore()
 
     def restore_lists(self, window: Window) -> None:

@@ -61,6 +61,8 @@ class BufferRollback:
         changed = {(id(holder), name) for holder, name in self._values.changed()}
         self._slots = self._buffers + [each for each in self.on_trial if (id(each[0]), each[1]) in changed]
         self.on_trial = []
+        if not self._slots:  # no save will come to replace this copy
+            self._values.save([])
 
     def _is_grown_cache(self, slot: Slot, old: Tensor | None, new: Tensor | None) -> bool:
         has_grown = new is not None and (old is None or old.shape != new.shape)

@@ -63,7 +63,7 @@ class MetricRollback:
         undo(self.growth())
         for metric in self._find_metrics():
             if id(metric) not in self._saved_ids:  # the bad batch was its first
-                metric.reset()
+                Metric.reset(metric)  # Lightning's own reset would take this rank out of the name's all-reduce
             metric._computed = None
 
     def restore_if(self, flag: Tensor) -> bool:

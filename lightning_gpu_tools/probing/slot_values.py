@@ -83,19 +83,30 @@ class SlotValues:
         if not all(map(_has_values, now)) or list(map(_form, map(local_tensor, now))) != self._layout:
             return False
         is_set = flag.bool()
+        return all(self._restore_group_if(is_set, index, now) for index in range(len(self._groups)))
+
+    def _restore_group_if(self, is_set: Tensor, index: int, now: list[Tensor]) -> bool:
+        group, saved = self._groups[index]
+        if saved.flat.is_cpu:  # a bad value gets there only if the user has waited for it
+            return all(not now[i].is_floating_point() or bool(now[i].isfinite().all()) for i in group)
+        is_set, in_place = is_set.to(saved.flat.device), []
+        for member, position in enumerate(group):
+            (holder, name), tensor = self._tensor_entries[position]
+            if now[position] is tensor:
+                in_place.append(member)
+            else:  # what it holds now may be someone else's, such as the batch
+                holder[name] = torch.where(is_set, saved.parts[member], now[position])
+        if not in_place:
+            return True
+        tensors = [local_tensor(now[group[member]]).data for member in in_place]
+        if not all(map(is_writable, tensors)):
+            return False
+        scratch = self._scratch.get(index) or self._scratch.setdefault(index, _FlatCopy(saved.parts))
+        parts = [scratch.parts[member] for member in in_place]
         with torch.inference_mode():
-            for index, (group, saved) in enumerate(self._groups):
-                tensors = [local_tensor(now[i]).data for i in group]
-                if saved.flat.is_cpu:  # a bad value gets there only if the user has waited for it
-                    if any(each.is_floating_point() and not each.isfinite().all() for each in tensors):
-                        return False
-                    continue
-                if not all(map(is_writable, tensors)):
-                    return False
-                scratch = self._scratch.get(index) or self._scratch.setdefault(index, _FlatCopy(tensors))
-                torch._foreach_copy_(scratch.parts, tensors)
-                torch.where(is_set.to(saved.flat.device), saved.flat, scratch.flat, out=scratch.flat)
-                torch._foreach_copy_(tensors, scratch.parts)
+            torch._foreach_copy_(parts, tensors)
+            torch.where(is_set, saved.flat, scratch.flat, out=scratch.flat)
+            torch._foreach_copy_(tensors, parts)
         return True
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -52,7 +53,7 @@ class Attributes:
             if len(value) <= _LARGEST_SEARCHED_CONTAINER:
                 for item in value.values() if isinstance(value, dict) else value:
                     self._save(item)
-        elif isinstance(value, Optimizer | LRScheduler):
+        elif isinstance(value, Optimizer | LRScheduler | GradScaler):
             self._save(vars(value))
         elif (state := generator_state(value)) is not None:
             self._generators.append((value, state))

@@ -62,7 +62,8 @@ class LoggedValues:
     def retire_unused_sums(self) -> None:
         """Of names that this epoch has logged in dropped batches alone. Their mean would be 0/0. It waits."""
         for each in self._training.values():
-            if each.is_tensor and each.meta.on_epoch and not each.meta.is_sum_reduction:
+            is_shared = each.meta.sync.should and self._trainer.world_size > 1  # the other ranks count on this one
+            if each.is_tensor and each.meta.on_epoch and not each.meta.is_sum_reduction and not is_shared:
                 is_mean = each.meta.is_mean_reduction
                 each.has_reset |= bool(
                     each.cumulated_batch_size == 0 if is_mean else each.value == each._defaults["value"]
