@@ -91,9 +91,9 @@ class UpdateKeeper(UpdateWatch):
         super().end_batch()
         if self._ranks_know:  # of a step that a hook took
             self._end_step()
-        if self.window.closed:
+        if self._undo.holds_metrics and self.window.closed:
             self._undo.restore_metrics(self.window)
-            self._undo.release_metrics()
+            self._undo.holds_metrics = False
 
     def secure(self) -> None:
         if self._in_step or self._inquiry.is_replaying:
@@ -104,7 +104,7 @@ class UpdateKeeper(UpdateWatch):
         self.catch_up(wait=True)
         self._undo.restore_metrics(self.window)
         if not self.in_batch:
-            self._undo.release_metrics()
+            self._undo.holds_metrics = False
 
     def catch_up(self, *, wait: bool) -> None:
         if self._in_step or (self._exchange.size > 1 and not wait):
@@ -122,7 +122,7 @@ class UpdateKeeper(UpdateWatch):
         super()._open_window()
         self.window.drop_flag = held_flag
         self._undo.buffers.save()
-        self._undo.release_metrics()
+        self._undo.holds_metrics = False
 
     def _run_step(self, proceed: Callable[..., Any], *args: Any) -> Any:
         self._inquiry.batches.keep(self.window, args[-1].get("batch"), self._step, self._batch_idx)

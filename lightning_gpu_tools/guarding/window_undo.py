@@ -16,6 +16,9 @@ class WindowUndo:
     """Where the device can't put something back by itself, a method waits, and sets the window's ``dropped``.
 
     Without ``torchmetrics``, metrics are left alone.
+
+    Attributes:
+        holds_metrics: Clear it when whatever happens to them next is to stay, such as a reset at an epoch's end.
     """
 
     def __init__(self, member: Member, torchmetrics: TorchmetricsWatch | None) -> None:
@@ -30,18 +33,14 @@ class WindowUndo:
             self._metrics = MetricRollback(
                 lambda: torchmetrics.parts + internals.logged_accumulators(trainer), torchmetrics.peaks
             )
-        self._holds_metrics = False
+        self.holds_metrics = False
         self._undecided: list[Window] = []  # with growth in a metric's list, and a verdict on its way
 
     def save_metrics(self) -> None:
         """Unless those of this window are held already."""
-        if self._metrics and not self._holds_metrics:
+        if self._metrics and not self.holds_metrics:
             self._metrics.save()
-            self._holds_metrics = True
-
-    def release_metrics(self) -> None:
-        """Whatever happens to them from here on is to stay, such as a reset at an epoch's end."""
-        self._holds_metrics = False
+            self.holds_metrics = True
 
     def restore_buffers(self, window: Window) -> None:
         if not window.dropped and window.drop_flag is not None and not self.buffers.restore_if(window.drop_flag):
@@ -55,7 +54,7 @@ class WindowUndo:
             self.buffers.end_trial()
 
     def restore_metrics(self, window: Window) -> None:
-        if self._metrics is None or not self._holds_metrics:
+        if self._metrics is None or not self.holds_metrics:
             return
         if not window.dropped and window.drop_flag is not None and window.unread_checks:
             window.growth = tuple(self._metrics.growth())
