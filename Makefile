@@ -7,6 +7,7 @@ WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
 
 .PHONY: demo test lint format bench
 
@@ -19,8 +20,10 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# NaNGuard's tests keep both cores busy, so they run apart from those that measure time.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+	$(PYTEST) --ignore-glob 'tests/test_nan_guard*' --dist loadfile
+	$(PYTEST) tests/test_nan_guard*.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

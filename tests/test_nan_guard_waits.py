@@ -101,6 +101,11 @@ def test_one_pass_over_the_gradients_which_a_scaler_has_made_already(action, sca
     assert passes == ["aten._amp_foreach_non_finite_check_and_unscale_.default"] * 8
 
 
+def held_up(gpu, batch_idx):
+    """No verdict from this batch on arrives before someone waits. Further work would hold the simulation's host."""
+    return AtBatch(batch_idx, lambda _: gpu.work(1.0))
+
+
 def late_skips(gpu, fault, callbacks, optimizer=fused_adam, **planting):
     model = Measured(fault, optimizer, gpu, **planting)
     return model, fit(gpu, model, callbacks, log_every_n_steps=100)
@@ -123,8 +128,8 @@ def test_a_late_skip_puts_metrics_back_and_does_not_replay(gpu):
 
 
 def test_a_verdict_that_comes_after_later_updates_is_not_replayed(gpu):
-    guard, hold_up = NaNGuard("skip"), AtBatch(2, lambda _: gpu.work(0.2))
-    late_skips(gpu, "forward", [hold_up, guard], bad_batches=(2,))
+    guard, hold_up = NaNGuard("skip"), held_up(gpu, 2)
+    fit(gpu, Measured("forward", fused_adam, bad_batches=(2,)), [hold_up, guard], logger=False)
     assert guard.findings[0].evidence.keys().isdisjoint({"module", "reproduced"})
     assert "not replayed, because the weights had moved on" in guard.findings[0].message
 
@@ -160,12 +165,12 @@ def test_a_checkpoint_counts_the_skips_that_the_host_had_not_heard_of(gpu, tmp_p
 
 def test_a_late_raise_holds_the_model_still_and_lets_no_checkpoint_through(gpu, tmp_path):
     checkpoint = ModelCheckpoint(tmp_path, every_n_train_steps=3, save_last=True)
-    hold_up = AtBatch(3, lambda _: gpu.work(0.2))
+    hold_up = held_up(gpu, 3)
     trainer = make_trainer(
         gpu, [hold_up, NaNGuard(), checkpoint], plugins=scaled(gpu), enable_checkpointing=True, logger=False
     )
     with pytest.raises(NonFiniteError) as error:
-        trainer.fit(Measured("forward", fused_adam, gpu, bad_batches=(3,)))
+        trainer.fit(Measured("forward", fused_adam, bad_batches=(3,)))
     assert trainer.global_step > 4
     assert error.value.finding.evidence.items() >= {"step": 3, "module": "net.trap", "samples": [BAD_ROW]}.items()
     last_good = fit(gpu, Measured(None, fused_adam, gpu), plugins=scaled(gpu), max_steps=3)
@@ -204,11 +209,11 @@ def test_the_batches_that_it_keeps_are_bounded(machine, gpu):
 
 
 def test_a_late_raise_in_the_next_window_undoes_that_too(gpu):
-    hold_up, hear = AtBatch(3, lambda _: gpu.work(0.2)), AtBatch(5, lambda _: gpu.module.synchronize())
+    hold_up, hear = held_up(gpu, 3), AtBatch(5, lambda _: gpu.module.synchronize())
     options = {"accumulate_grad_batches": 2, "logger": False}
     trainer = make_trainer(gpu, [hold_up, hear, NaNGuard()], plugins=scaled(gpu), **options)
     with pytest.raises(NonFiniteError) as error:
-        trainer.fit(Planted("input", fused_adam, gpu, bad_batches=(3, 4)))
+        trainer.fit(Planted("input", fused_adam, bad_batches=(3, 4)))
     last_good = fit(gpu, Planted(None, fused_adam), plugins=scaled(gpu), max_steps=1, **options)
     assert (training_state(trainer), error.value.finding.evidence["batch_idx"]) == (training_state(last_good), 3)
 
@@ -237,8 +242,8 @@ def test_a_drop_on_the_host_right_after_one_on_the_device(gpu):
                 self.log("new", loss, on_step=False, on_epoch=True, batch_size=ROWS)
             return loss
 
-    model = LogsSomethingNew("input", fused_adam, gpu, bad_batches=(3, 4))
-    fit(gpu, model, [AtBatch(3, lambda _: gpu.work(0.2)), NaNGuard("skip")], logger=False)
+    model = LogsSomethingNew("input", fused_adam, bad_batches=(3, 4))
+    fit(gpu, model, [held_up(gpu, 3), NaNGuard("skip")], logger=False)
     good_targets = [batch[1] for index, batch in enumerate(planted_batches(None)) if index not in (3, 4)]
     assert torch.equal(torch.stack(model.ranking.target).cpu(), torch.stack(good_targets))
 
