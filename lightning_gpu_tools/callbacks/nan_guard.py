@@ -65,8 +65,8 @@ class NaNGuard(SessionCallback[Guard]):
         return Guard(type(self).__name__, session, self._outcome, settings)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._member:
-            self._member.before_optimizer_step(optimizer)
+        if self._member and self._member.gate:
+            self._member.gate.before_clipping(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         return self._versioned(skipped_steps=self.skipped_steps)

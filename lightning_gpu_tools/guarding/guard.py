@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from torch.optim import Optimizer
-
 from lightning_gpu_tools import notices
 from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, MetricChoice, metric_findings, news_among
 from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
@@ -46,7 +44,7 @@ class Guard(Member):
         self._metrics = MetricJudge(self, MetricChoice(settings.metrics, settings.ignore_metrics))
         self._updates: UpdateWatch | None = None
         self._reporter: UpdateReporter | None = None
-        self._gate: UpdateGate | None = None
+        self.gate: UpdateGate | None = None
         self._step = 0
         self._bad_metrics: list[BadMetric] = []
         self._outside_step = self._peaks_are_due = False
@@ -89,7 +87,7 @@ class Guard(Member):
             self._updates = UpdateKeeper(self, inquiry, undo, most_skips)
             internals.after_training_batches(self.cleanup, trainer, self._secure)
             internals.before_checkpoint(self.cleanup, trainer, self._secure)
-        self._gate = UpdateGate(self, self._updates, stops=settings.action != "warn", skips=settings.action == "skip")
+        self.gate = UpdateGate(self, self._updates, stops=settings.action != "warn", skips=settings.action == "skip")
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         assert self._updates is not None
@@ -98,10 +96,6 @@ class Guard(Member):
             self._epoch_is_new = False
             self._metrics.torchmetrics.find_metrics()
         self._updates.before_batch(batch_idx)
-
-    def before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if self._gate is not None:
-            self._gate.before_clipping(optimizer)
 
     def _end_batch(self) -> None:
         if not self.trainer.training:
@@ -112,13 +106,12 @@ class Guard(Member):
 
     def _end_training_batch(self) -> bool:
         """Returns whether there is something to report."""
-        if self._updates is None or self._gate is None or not self._updates.in_batch:
-            self._metrics.logged.values.new_of_batch(
-                training=True
-            )  # of Lightning's tuners, which run without callbacks
+        if self._updates is None or self.gate is None or not self._updates.in_batch:
+            # A batch of Lightning's tuners, which run without the callbacks. Its values are passed over.
+            self._metrics.logged.values.new_of_batch(training=True)
             return False
         window = self._updates.window
-        self._gate.take_flags_back()
+        self.gate.take_flags_back()
         self._updates.end_batch()
         self._metrics.logged.note_batch(self._step, window)
         if window.closed and (self.decides or self._peaks_are_due):

@@ -52,9 +52,8 @@ class UpdateGate:
             self._member.cleanup.enter_context(optimizer.register_step_pre_hook(hook))
 
     def _rule(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> Ruling:
-        if (
-            self._updates.automatic and not self._updates.in_batch
-        ):  # Lightning's learning-rate finder, without callbacks
+        # Lightning's learning-rate finder runs batches without the callbacks, and diverges on purpose.
+        if self._updates.automatic and not self._updates.in_batch:
             return Ruling()
         return self._member.attempt(self._updates.judge, optimizer, overflow_flag) or Ruling()
 

@@ -54,12 +54,12 @@ class UpdateKeeper(UpdateWatch):
             self._enqueue(optimizer, torch.stack(readings))
             window.drop_flag = readings[0]
             return Ruling(readings[0])
-        verdict = torch.stack(readings).cpu()  # the one wait
-        if not (window.dropped or self._unread) and is_spotless(fields := verdict.tolist()):  # as most steps are
+        fields = self._wait_for(readings)
+        if not (window.dropped or self._unread) and is_spotless(fields):  # as most steps are
             self._remember(optimizer, fields[4:])
             self._after_update(window, optimizer)
             return GO_AHEAD
-        check = self._enqueue(optimizer, verdict)
+        check = self._enqueue(optimizer, torch.tensor(fields, dtype=torch.float64, device="cpu"))
         check.dropped_by_host = window.dropped
         # Ranks may differ in whether they waited just above, so none can count on the others to know.
         self._ranks_know |= not on_device or self._exchange.size == 1
@@ -71,6 +71,12 @@ class UpdateKeeper(UpdateWatch):
         if self._in_step and self._ranks_know and self._consequence(check) != "skipped":
             raise _StepAbandoned("NaNGuard has stopped this step.")
         return Ruling(True)
+
+    def _wait_for(self, readings: list[Tensor]) -> list[float]:
+        """The one wait. Most readings are the constant zero, which is not worth a copy."""
+        zero = self._zero
+        values = iter(torch.stack([each for each in readings if each is not zero] or [zero]).tolist())
+        return [0.0 if each is zero else next(values) for each in readings]
 
     def _shared_flag(self, readings: list[Tensor]) -> Tensor:
         """Whether any rank has a fault, now or in an earlier check that the host has not read."""
