@@ -45,7 +45,6 @@ class Guard(Member):
         self._updates: UpdateWatch | None = None
         self._reporter: UpdateReporter | None = None
         self.gate: UpdateGate | None = None
-        self._step = 0
         self._bad_metrics: list[BadMetric] = []
         self._outside_step = self._peaks_are_due = False
         self._epoch_is_new = True
@@ -91,7 +90,6 @@ class Guard(Member):
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         assert self._updates is not None
-        self._step = self.session.global_step
         if self._epoch_is_new:  # a hook may have made metrics for it
             self._epoch_is_new = False
             self._metrics.torchmetrics.find_metrics()
@@ -113,10 +111,10 @@ class Guard(Member):
         window = self._updates.window
         self.gate.take_flags_back()
         self._updates.end_batch()
-        self._metrics.logged.note_batch(self._step, window)
+        self._metrics.logged.note_batch(self._updates.step, window)
         if window.closed and (self.decides or self._peaks_are_due):
             self._peaks_are_due = False
-            self._metrics.torchmetrics.send(self._step)
+            self._metrics.torchmetrics.send(self._updates.step)
             if self.decides:
                 self._metrics.logged.send(even_if_open=False)
                 self._collect(wait=False)
@@ -124,7 +122,7 @@ class Guard(Member):
 
     def _secure(self) -> None:
         """Something is about to read the model or the metrics, on every rank."""
-        if self._updates is None or self._reporter:
+        if not isinstance(self._updates, UpdateKeeper):
             return
         self._updates.secure()
         if self._updates.has_dropped and not self._updates.in_batch:  # within one, the loggers are yet to get theirs
@@ -154,7 +152,7 @@ class Guard(Member):
             self._judge_outside_step(with_epoch=True)
         elif self.decides and self.trainer.training:
             if self._updates is not None and self._updates.in_batch:
-                self._metrics.logged.note_batch(self._step, self._updates.window)
+                self._metrics.logged.note_batch(self._updates.step, self._updates.window)
             self._judge_outside_step(with_epoch=False)
 
     def _end_epoch(self) -> None:
@@ -200,7 +198,7 @@ class Guard(Member):
             self._reporter.conclude([each["updates"] for each in readings])
         if metrics := [BadMetric(*fields) for reading in readings for fields in reading["metrics"]]:
             self._act_on(metrics)
-        is_behind = not self._reporter and self._updates is not None and self._updates.first_unread_step is not None
+        is_behind = isinstance(self._updates, UpdateKeeper) and self._updates.first_unread_step is not None
         if is_behind and internals.may_be_last_step(self.trainer):
             return {}  # a step gets one value, and the fit's last report will have the whole count
         return {"nan_guard/skipped_steps": self.outcome.values.get("skipped_steps", 0)}

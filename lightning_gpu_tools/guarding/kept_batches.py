@@ -45,9 +45,7 @@ class KeptBatches:
         self._kept: deque[KeptBatch] = deque()
         self._earlier_bytes = 0
         self._step_writes: bool | None = None
-        # Of the step that is running.
-        self._is_copied = False
-        self._versions: list[tuple[Tensor, int]] = []
+        self._versions: list[tuple[Tensor, int]] = []  # of the step that is running
 
     def of(self, window: Window) -> dict[int, KeptBatch]:
         return {each.take.moment.batch_idx: each for each in self._kept if each.window is window}
@@ -56,7 +54,7 @@ class KeptBatches:
         """The step is about to run."""
         if self._kept:
             self._make_room()
-        self._is_copied, self._versions = self._step_writes is not False, []
+        self._versions = []
         if batch is None:  # the step fetches its own
             return
         batch = rebuilt(batch, self._held)  # a step may also pop from its batch
@@ -67,14 +65,14 @@ class KeptBatches:
     def _held(self, tensor: Tensor) -> Tensor:
         if not tensor.is_inference():
             self._versions.append((tensor, tensor._version))
-        return cloned(tensor) if self._is_copied else tensor
+        return tensor if self._step_writes is False else cloned(tensor)
 
     def note_changes(self) -> None:
         """The step has run."""
-        self._step_writes = bool(self._step_writes)
+        was_copied, self._step_writes = self._step_writes is not False, bool(self._step_writes)
         for tensor, version in self._versions:
             if tensor._version != version:
-                self._step_writes, self._kept[-1].is_intact = True, self._is_copied
+                self._step_writes, self._kept[-1].is_intact = True, was_copied
         self._versions = []
 
     def forget_those_judged(self) -> None:

@@ -30,7 +30,11 @@ class _StepAbandoned(GPUToolsError):
 
 
 class UpdateKeeper(UpdateWatch):
-    """``most_skips`` is ``None`` for ``"raise"``."""
+    """``most_skips`` is ``None`` for ``"raise"``.
+
+    Attributes:
+        has_dropped: Any window, since this was last cleared.
+    """
 
     def __init__(self, member: Member, inquiry: Inquiry, undo: WindowUndo, most_skips: int | None) -> None:
         super().__init__(member)
@@ -39,7 +43,7 @@ class UpdateKeeper(UpdateWatch):
         # To raise, waiting is the simpler way and the more exact. Only under a scaler is it ruled out.
         self._runs_behind = self._accelerator.times_own_work and not self._accelerator.is_cpu
         self._may_rule_on_device = self._runs_behind and (most_skips is not None or self._scaler is not None)
-        self._in_step = self._ranks_know = False
+        self._in_step = self._ranks_know = self.has_dropped = False
         internals.around_training_step(member.cleanup, self._trainer, self._run_step)
 
     def judge(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> Ruling:
@@ -102,6 +106,7 @@ class UpdateKeeper(UpdateWatch):
             self._undo.holds_metrics = False
 
     def secure(self) -> None:
+        """Something is about to read the model or the metrics, outside a step and on every rank."""
         if self._in_step or self._inquiry.is_replaying:
             return
         if self._has_unchecked_work:  # in mid-window, a bad batch has got as far as the buffers
@@ -131,7 +136,7 @@ class UpdateKeeper(UpdateWatch):
         self._undo.holds_metrics = False
 
     def _run_step(self, proceed: Callable[..., Any], *args: Any) -> Any:
-        self._inquiry.batches.keep(self.window, args[-1].get("batch"), self._step, self._batch_idx)
+        self._inquiry.batches.keep(self.window, args[-1].get("batch"), self.step, self._batch_idx)
         self._in_step, self._has_unchecked_work, outputs = True, self.in_batch, None
         try:
             outputs = proceed(*args)

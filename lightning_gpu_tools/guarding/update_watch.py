@@ -79,7 +79,7 @@ class UpdateWatch(ABC):
     """Follows the windows of a fit, and checks them. A subclass decides what follows.
 
     Attributes:
-        has_dropped: Any window, since this was last cleared.
+        step: The ``global_step`` at which the latest batch began.
     """
 
     def __init__(self, member: Member) -> None:
@@ -95,12 +95,12 @@ class UpdateWatch(ABC):
         self._statistics = RunningStatistics(self._trainer.lightning_module, self._device) or None
         self._losses: deque[Tensor] = deque(maxlen=_MOST_LOSSES)
         self._loss_batch_indices: deque[int] = deque(maxlen=_MOST_LOSSES)
-        self._losses_checked = self._has_unchecked_work = self.has_dropped = False
+        self._losses_checked = self._has_unchecked_work = False
         self._unread: deque[Check] = deque()
         self._recent_losses: defaultdict[Optimizer | None, deque[float]] = defaultdict(
             partial(deque, maxlen=_RECENT_UPDATES)
         )
-        self._step = self._batch_idx = 0
+        self.step = self._batch_idx = 0
         note_loss = member.untraced(self._note_loss)
 
         def backward(proceed: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -121,12 +121,8 @@ class UpdateWatch(ABC):
     def catch_up(self, *, wait: bool) -> None:
         """Act on the checks that have reached the host, or on all of them."""
 
-    def secure(self) -> None:
-        """Something is about to read the model or the metrics, outside a step and on every rank."""
-        self.catch_up(wait=True)
-
     def before_batch(self, batch_idx: int) -> None:
-        self._batch_idx, self._step, self.in_batch = batch_idx, self._session.global_step, True
+        self._batch_idx, self.step, self.in_batch = batch_idx, self._session.global_step, True
         if self.window.closed:
             self._open_window()
 
@@ -174,7 +170,7 @@ class UpdateWatch(ABC):
 
     def _enqueue(self, optimizer: Optimizer | None, verdict: Tensor) -> Check:
         readback = self._accelerator.read_later(verdict)
-        check = Check(self.window, optimizer, self._step, self._batch_idx, list(self._loss_batch_indices), readback)
+        check = Check(self.window, optimizer, self.step, self._batch_idx, list(self._loss_batch_indices), readback)
         self._unread.append(check)
         self.window.unread_checks += 1
         return check
