@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_gpu_tools import BatchDoesNotFitError, MemoryAwareBatchSizeFinder
-from lightning_gpu_tools.probing import memory_trial
+from lightning_gpu_tools.sizing import trials
 from tests import simgpu
 from tests.devices import CPU, SimulatedGPU
 from tests.ranks import run_ranks
@@ -221,7 +221,7 @@ def _one_rank_runs_out_before_a_collective():
             self.take(600 if len(batch[0]) > 8 and self.global_rank == 1 else 1)
             return self.loss(batch) + self.all_gather(torch.ones(1, device=self.device)).sum()
 
-    memory_trial._STUCK_RANKS_TIMEOUT_SEC = 0.1
+    trials._STUCK_RANKS_TIMEOUT_SEC = 0.1
     fit(SimulatedGPU(), Cliff(), [MemoryAwareBatchSizeFinder()], ranks=2)
 
 

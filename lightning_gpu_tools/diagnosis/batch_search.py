@@ -1,58 +1,19 @@
 """Chooses which batch size to try next, so as to reach the ceiling from below in few trials."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
+from lightning_gpu_tools.diagnosis.allowed_sizes import AllowedSizes
+from lightning_gpu_tools.diagnosis.batch_result import FAST_ENOUGH, Limit
 from lightning_gpu_tools.diagnosis.memory_budget import Gauge, MemoryKind, fullest
-from lightning_gpu_tools.sizes import format_bytes
+from lightning_gpu_tools.diagnosis.memory_forecast import Point, Reach, between, reach
 
-Limit = Literal["device-memory", "host-memory", "dataset", "max_batch_size"]
-
-_LARGEST_JUMP = 16
-_SMALLEST_GAIN = 0.02  # not worth another trial
-_AIM = 0.995  # of the room, so that a good prediction lands under the ceiling and not on it
-_MOST_TRIALS = 24
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One batch size that was run. The figures are ``None`` if it ran out of memory.
-
-    Attributes:
-        peak_bytes: The device memory of one process at its highest; the fullest rank's.
-        samples_per_sec: Over all ranks, of one step, without loading data or exchanging gradients.
-        fits: Whether it stayed under every ceiling, with the margin.
-    """
-
-    batch_size: int
-    peak_bytes: int | None
-    samples_per_sec: float | None
-    fits: bool
-
-
-@dataclass(frozen=True)
-class BatchSizeResult:
-    """The batch size for one device, what kept it from being larger, and the trials in the order they ran."""
-
-    batch_size: int
-    limited_by: Limit
-    trials: tuple[Trial, ...]
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "BatchSizeResult":
-        return cls(fields["batch_size"], fields["limited_by"], tuple(Trial(**each) for each in fields["trials"]))
-
-    def table(self) -> str:
-        rows = [f"{'batch size':>12}{'peak memory':>14}{'samples/s':>12}"]
-        for trial in sorted(self.trials, key=lambda each: each.batch_size):
-            memory = "-" if trial.peak_bytes is None else format_bytes(trial.peak_bytes)
-            rate = trial.samples_per_sec
-            speed = "-" if rate is None else f"{rate:,.{0 if rate >= 100 else 1}f}"
-            note = "chosen" if trial.batch_size == self.batch_size else "" if trial.fits else "over the ceiling"
-            rows.append(f"{trial.batch_size:>12,}{memory:>14}{speed:>12}  {note}".rstrip())
-        return "\n".join(rows)
+_SMALLEST_GAIN, _SMALLEST_LATE_GAIN = 0.015, 0.03  # not worth another trial
+_USUAL_TRIALS, _MOST_TRIALS = 6, 24
+_NEAR_MISS = 0.1  # of the room
+# For the fastest size: how far apart the sizes lie on the way up, and how closely the search then narrows it down.
+_TIMED_JUMP, _TIMED_GAIN, _TIMED_RESOLUTION = 4, 0.02, 1.1
 
 
 @dataclass(frozen=True)
@@ -62,94 +23,156 @@ class Measurement:
     batch_size: int
     gauges: Sequence[Gauge]
     ran_out: bool = False  # so the gauges show less than it needs
+    samples_per_sec: float = 0.0
 
     @property
     def fits(self) -> bool:
-        return not self.ran_out and all(gauge.used_bytes <= gauge.ceiling_bytes for gauge in self.gauges)
+        return not self.ran_out and all(gauge.room_bytes >= 0 for gauge in self.gauges)
 
     @property
     def tightest(self) -> Gauge:
         return fullest(gauge for gauge in self.gauges if not self.ran_out or gauge.kind == "device-memory")
 
 
-class Search:
-    """Feed it each measurement, and ask for the next size until there is none."""
+class LargestSearch:
+    """Add each measurement, and ask for the next size until there is none.
 
-    def __init__(self, smallest: int, largest: int | None) -> None:
-        self.smallest = smallest
-        self._largest = math.inf if largest is None else largest
-        self._bound: Limit = "max_batch_size"
+    ``load`` says how heavy the heaviest batch of a size is, where that is known and goes up and down with the size.
+    """
+
+    def __init__(self, allowed: AllowedSizes, load: Callable[[int], float | None] = lambda _: None) -> None:
+        self.allowed, self._load = allowed, load
         self.measurements: list[Measurement] = []
 
-    def bound_by_dataset(self, samples: int) -> None:
-        if samples < self._largest:
-            self._largest, self._bound = samples, "dataset"
-
     @property
-    def best(self) -> Measurement | None:
-        return next(reversed(self._fitting()), None)
+    def chosen(self) -> Measurement | None:
+        return next(reversed(self._candidates()), None)
 
     def next_size(self) -> int | None:
-        best, too_large = self.best, self._smallest_too_large()
-        if best is None:
-            if too_large is None:  # BatchNorm refuses a batch of one
-                return int(min(max(self.smallest, 2), self._largest))
-            return self.smallest if too_large.batch_size > self.smallest else None
+        if not self.measurements:
+            return self.allowed.first_to_try
+        if not (fitting := self._fitting()):
+            return self._untried(self.allowed.lowest)
+        best, (likely, safe) = fitting[-1].batch_size, self._reach()
         if len(self.measurements) >= _MOST_TRIALS:
+            likely = safe = best
+        goal = self._goal(best, likely)
+        if goal is None or not self._is_worth_a_trial(goal):
             return None
-        size = int(min(self._prediction()[0], self._largest))
-        if too_large is not None and (too_large.ran_out or size >= too_large.batch_size):
-            size = min(size, (best.batch_size + too_large.batch_size) // 2)
-        worthwhile = size > best.batch_size * (1 + _SMALLEST_GAIN) or best.batch_size < size == self._largest
-        return size if worthwhile else None
+        if goal <= safe:
+            return self._untried(int(goal))
+        if safe < best + 1 and len(self.measurements) == 1:  # a step down gives the slope without the risk
+            return self._untried(self.allowed.lowest) or best + 1
+        return max(int(safe), best + 1)
 
     def limited_by(self) -> Limit:
-        best, too_large = self.best, self._smallest_too_large()
-        if best is not None and best.batch_size >= self._largest:
-            return self._bound
-        return self._prediction()[1] if too_large is None else too_large.tightest.kind
+        likely, kind = min((each.likely, kind) for each, kind in self._reaches())
+        too_large = self._too_large()
+        if too_large:
+            return too_large[0].tightest.kind
+        reached = self._fitting()[-1].batch_size >= self.allowed.at_most(math.inf, or_else=0)
+        return self.allowed.bound if reached and likely >= self.allowed.largest else kind
+
+    def likely_limit(self) -> float:
+        """The size that memory, the data and ``max_batch_size`` would allow, whether or not it has run."""
+        return min(self._reach().likely, self.allowed.largest) if self._fitting() else 0
+
+    def _goal(self, best: int, likely: float) -> float | None:
+        goal = self.allowed.at_most(likely)
+        if goal is None or goal == math.inf or likely == math.inf or (load := self._load(best)) is None:
+            return goal
+        while goal is not None and goal > best and (self._load(int(goal)) or 0) > load * likely / best:
+            goal = self.allowed.at_most(min(goal - 1, 0.998 * goal))
+        return goal
+
+    def _is_worth_a_trial(self, goal: float) -> bool:
+        if not (candidates := self._candidates()):
+            return True
+        gain = _SMALLEST_GAIN if len(self.measurements) < _USUAL_TRIALS else _SMALLEST_LATE_GAIN
+        best = candidates[-1].batch_size
+        return goal > best * (1 + gain) or best < goal == self.allowed.at_most(math.inf)
+
+    def _untried(self, size: int) -> int | None:
+        return None if any(each.batch_size == size for each in self.measurements) else size
 
     def _fitting(self) -> list[Measurement]:
-        fitting = (each for each in self.measurements if each.fits and each.batch_size <= self._largest)
+        fitting = (each for each in self.measurements if each.fits and each.batch_size <= self.allowed.largest)
         return sorted(fitting, key=lambda each: each.batch_size)
 
-    def _smallest_too_large(self) -> Measurement | None:
-        return min(
-            (each for each in self.measurements if not each.fits), key=lambda each: each.batch_size, default=None
-        )
+    def _candidates(self) -> list[Measurement]:
+        return [each for each in self._fitting() if each.batch_size in self.allowed]
 
-    def _prediction(self) -> tuple[float, MemoryKind]:
-        *smaller, best = self._fitting()
-        other = self._smallest_too_large()
-        if other is None or other.ran_out:
-            other = smaller[-1] if smaller else None
-        return min((_size_at_ceiling(best, other, position), gauge.kind) for position, gauge in enumerate(best.gauges))
+    def _too_large(self) -> list[Measurement]:
+        best = self._fitting()[-1].batch_size
+        misses = (each for each in self.measurements if not each.fits and each.batch_size > best)
+        return sorted(misses, key=lambda each: each.batch_size)
 
+    def _reaches(self) -> list[tuple[Reach, MemoryKind]]:
+        fitting = self._fitting()
+        return [
+            (reach([Point(each.batch_size, each.gauges[position]) for each in fitting]), gauge.kind)
+            for position, gauge in enumerate(fitting[-1].gauges)
+        ]
 
-def _size_at_ceiling(best: Measurement, other: Measurement | None, position: int) -> float:
-    """Where one gauge will reach its ceiling, from the largest size that fits and perhaps one other."""
-    size, gauge = best.batch_size, best.gauges[position]
-    growth_bytes = _growth_bytes(gauge)
-    exponent, by_slope, bracketed = 1.0, size + 1.0, False  # with no slope yet, the least step that gives one
-    if other is not None:
-        other_size, other_gauge = other.batch_size, other.gauges[position]
-        slope = (gauge.used_bytes - other_gauge.used_bytes) / (size - other_size)
-        by_slope = size + _AIM * (gauge.ceiling_bytes - gauge.used_bytes) / slope if slope > 0 else math.inf
-        exponent = max(1.0, math.log(growth_bytes / _growth_bytes(other_gauge)) / math.log(size / other_size))
-        bracketed = other_gauge.used_bytes > other_gauge.ceiling_bytes
-
-    def by_proportion(limit_bytes: float) -> float:
-        # As if all above the floor grew with the batch. A fixed part in it makes this err low.
-        return float(size * max(1.0, _AIM * (limit_bytes - gauge.floor_bytes) / growth_bytes) ** (1 / exponent))
-
-    estimate = by_proportion(gauge.ceiling_bytes)
-    if exponent == 1.0:
-        # The slope sees through a fixed part, but not a second peak that overtakes the first: at most double on it.
-        estimate = max(estimate, by_slope if bracketed else min(by_slope, 2.0 * size))
-    if gauge.fatal_bytes is not None:
-        estimate = min(estimate, max(by_proportion(gauge.fatal_bytes), size + 1.0))
-    return min(estimate, _LARGEST_JUMP * size)
+    def _reach(self) -> Reach:
+        reaches = [each for each, _ in self._reaches()]
+        forecast = Reach(min(each.likely for each in reaches), min(each.safe for each in reaches))
+        if not (too_large := self._too_large()):
+            return forecast
+        best, over = self._fitting()[-1], too_large[0]
+        crossing = 0.0
+        if not over.ran_out:
+            pairs = [pair for pair in zip(best.gauges, over.gauges, strict=True) if pair[1].room_bytes < 0]
+            crossing = min(between(Point(best.batch_size, low), Point(over.batch_size, high)) for low, high in pairs)
+            near = all(-high.room_bytes < _NEAR_MISS * (high.ceiling_bytes - high.floor_bytes) for _, high in pairs)
+            if near and len(too_large) <= 2:  # more misses than that mean a cliff, which a line would creep along
+                return Reach(*[min(crossing, over.batch_size - 1)] * 2)
+        if forecast.likely < (1 - _SMALLEST_LATE_GAIN) * over.batch_size:
+            return forecast
+        halfway = (best.batch_size + over.batch_size) // 2
+        return Reach(over.batch_size - 1, halfway)
 
 
-def _growth_bytes(gauge: Gauge) -> int:
-    return max(1, gauge.used_bytes - gauge.floor_bytes)
+class FastestSearch(LargestSearch):
+    """Goes up until the speed has levelled off, and then back to the smallest size that is nearly as fast."""
+
+    @property
+    def chosen(self) -> Measurement | None:
+        candidates = self._candidates()
+        needed = FAST_ENOUGH * max((each.samples_per_sec for each in candidates), default=0)
+        return next((each for each in candidates if each.samples_per_sec >= needed), None)
+
+    def next_size(self) -> int | None:
+        size, fitting = super().next_size(), self._fitting()
+        if not fitting or (size is not None and size < fitting[-1].batch_size):
+            return size
+        if size is not None and not self._has_levelled_off():
+            size = min(size, _TIMED_JUMP * fitting[-1].batch_size)
+            allowed = int(self.allowed.at_most(size, or_else=0))
+            return allowed if allowed > fitting[-1].batch_size else size
+        return self._next_smaller() if len(self.measurements) < _MOST_TRIALS else None
+
+    def limited_by(self) -> Limit:
+        assert self.chosen is not None
+        is_smaller = self.chosen.batch_size * _TIMED_RESOLUTION < self._candidates()[-1].batch_size
+        return "throughput" if is_smaller or self._has_levelled_off() else super().limited_by()
+
+    def _has_levelled_off(self) -> bool:
+        candidates = self._candidates()
+        small = [each for each in candidates if each.batch_size * _TIMED_JUMP <= candidates[-1].batch_size]
+        best_rate = max((each.samples_per_sec for each in candidates), default=0)
+        return any(best_rate <= each.samples_per_sec * (1 + _TIMED_GAIN) for each in small)
+
+    def _next_smaller(self) -> int | None:
+        if self.chosen is None:
+            return None
+        fast = self.chosen.batch_size
+        slow = max((each.batch_size for each in self.measurements if each.batch_size < fast), default=None)
+        if slow is None:
+            return self._untried(self.allowed.smallest)
+        if fast <= _TIMED_RESOLUTION * slow:
+            return None
+        for near in (round(math.sqrt(slow * fast)), fast - 1):
+            if slow < (size := int(self.allowed.at_most(near, or_else=0))) < fast:
+                return size
+        return None

@@ -1,13 +1,35 @@
 """Sets what the ranks used in a trial against the ceilings."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from lightning_gpu_tools.finding import Finding
-from lightning_gpu_tools.sizes import format_bytes
+from lightning_gpu_tools.sizes import MiB
 
 MemoryKind = Literal["device-memory", "host-memory"]
+
+# How far a long run may outgrow a few steps, as a share of the memory that grows with the batch.
+CARD_DRIFT = 0.02
+HEAP_DRIFT = 0.08  # malloc's heap fragments as steps go by
+# Each as a share of the card, and at most. CUDA's allocator reserves 20 MiB at a time for mid-sized tensors.
+_RESERVE_STEPS = 0.0025, 64 * MiB
+_LATE_COLLECTIVES = 0.01, 512 * MiB
+
+
+class Demand(NamedTuple):
+    """What was really in use, which follows the batch size more exactly than what was reserved for it.
+
+    Attributes:
+        by_stretch: The peak of each stretch of a step. Which of them is highest changes with the batch size.
+        swell: The bytes that are counted for each of these, with waste and margin.
+        grain_bytes: The steps in which the counted memory moves.
+        noise_bytes: How far two readings of one stretch may differ by chance.
+    """
+
+    by_stretch: Mapping[str, int]
+    swell: float = 1.0
+    grain_bytes: int = 0
+    noise_bytes: int = 0
 
 
 class Usage(NamedTuple):
@@ -21,9 +43,14 @@ class Usage(NamedTuple):
     free_bytes: int  # of the whole pool, while every rank was idle
     idle_bytes: int
     floor_bytes: int  # what doesn't grow with the batch: weights, gradients and optimizer state
-    peak_bytes: int
+    parts: Mapping[str, int]  # of the peak
+    demand: Demand
     ceiling_share: float | None = None
     ceiling_bytes: int | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
 
 
 class Gauge(NamedTuple):
@@ -34,11 +61,22 @@ class Gauge(NamedTuple):
     used_bytes: int
     floor_bytes: int
     ceiling_bytes: int
+    demand: Demand
+    parts: Mapping[str, int] = {}  # of this job's use
     others_bytes: int = 0  # the part of the use that is not this job's
-    fatal_bytes: int | None = None  # past this nothing raises: the kernel kills
+    total_bytes: int = 0  # of the pool
+
+    @property
+    def room_bytes(self) -> int:
+        return self.ceiling_bytes - self.used_bytes
 
 
-def gauges(kind: MemoryKind, name: str, ranks: Sequence[Usage], *, per_process: bool, fatal: bool) -> list[Gauge]:
+def card_margin_bytes(growth_bytes: int, card_bytes: int, ranks: int) -> int:
+    allowances = [_RESERVE_STEPS, _LATE_COLLECTIVES] if ranks > 1 else [_RESERVE_STEPS]
+    return int(CARD_DRIFT * growth_bytes + sum(min(share * card_bytes, most) for share, most in allowances))
+
+
+def gauges(kind: MemoryKind, name: str, ranks: Sequence[Usage], *, per_process: bool) -> list[Gauge]:
     """A share bounds the whole pool. A size bounds each process or the whole job, and the pool still bounds that."""
     pools = defaultdict(list)
     for usage in ranks:
@@ -46,23 +84,12 @@ def gauges(kind: MemoryKind, name: str, ranks: Sequence[Usage], *, per_process: 
     result = []
     for sharers in pools.values():
         total_bytes = sharers[0].total_bytes
-        idle_bytes, floor_bytes, peak_bytes = _sums(sharers)
-        others_bytes = total_bytes - min(each.free_bytes for each in sharers) - idle_bytes
-        result.append(
-            Gauge(
-                kind,
-                name,
-                used_bytes=others_bytes + peak_bytes,
-                floor_bytes=others_bytes + floor_bytes,
-                ceiling_bytes=int(total_bytes * min(each.ceiling_share or 1.0 for each in sharers)),
-                others_bytes=max(0, others_bytes),
-                fatal_bytes=total_bytes if fatal else None,
-            )
-        )
+        others_bytes = total_bytes - min(each.free_bytes for each in sharers) - sum(each.idle_bytes for each in sharers)
+        share = min(each.ceiling_share or 1.0 for each in sharers)
+        result.append(_gauge(kind, name, sharers, int(total_bytes * share), others_bytes))
         for bounded in [[each] for each in sharers] if per_process else [sharers]:
             if sizes := [each.ceiling_bytes for each in bounded if each.ceiling_bytes]:
-                _, floor_bytes, peak_bytes = _sums(bounded)
-                result.append(Gauge(kind, name, peak_bytes, floor_bytes, min(sizes)))
+                result.append(_gauge(kind, name, bounded, min(sizes), 0))
     return result
 
 
@@ -70,37 +97,29 @@ def fullest(gauges: Iterable[Gauge]) -> Gauge:
     return max(gauges, key=lambda gauge: gauge.used_bytes / gauge.ceiling_bytes)
 
 
-def does_not_fit(batch_size: int, gauge: Gauge, *, ran_out: bool, weight_bytes: int, total_bytes: int) -> Finding:
-    """Why the smallest batch is too large. ``ran_out``: the trial was cut short, so its need is not known."""
-    own_bytes = gauge.used_bytes - gauge.others_bytes
-    room_bytes = max(0, gauge.ceiling_bytes - gauge.others_bytes)
-    need = "more" if ran_out else format_bytes(own_bytes)
-    message = (
-        f"A batch of {batch_size} does not fit: the ceiling leaves this job {format_bytes(room_bytes)} of "
-        f"{gauge.name}, and it needs {need}. The weights alone take {format_bytes(weight_bytes)}."
+def _gauge(kind: MemoryKind, name: str, ranks: Sequence[Usage], ceiling_bytes: int, others_bytes: int) -> Gauge:
+    demands = [each.demand for each in ranks]
+    demand = Demand(
+        _added(each.by_stretch for each in demands),
+        max(each.swell for each in demands),
+        sum(each.grain_bytes for each in demands),
+        sum(each.noise_bytes for each in demands),
     )
-    if gauge.others_bytes > total_bytes / 10 and own_bytes <= gauge.ceiling_bytes:
-        cause, advice = "other-processes", "Wait for them or stop them, or move to another device."
-        message += f" Other processes hold {format_bytes(gauge.others_bytes)}."
-    elif gauge.kind == "host-memory":
-        cause, advice = "job-too-large", "Raise host_ceiling, or lower the loader's num_workers or prefetch_factor."
-    else:
-        cause = "job-too-large"
-        advice = "Raise the ceiling, or use less: mixed precision, activation checkpointing, or shorter samples."
-    evidence = {
-        "cause": cause,
-        "batch_size": batch_size,
-        "needed_bytes": None if ran_out else own_bytes,
-        "room_bytes": room_bytes,
-        "other_processes_bytes": gauge.others_bytes,
-        "weight_bytes": weight_bytes,
-    }
-    return Finding("out-of-memory", "error", message, advice, evidence)
+    return Gauge(
+        kind,
+        name,
+        used_bytes=others_bytes + sum(each.peak_bytes for each in ranks),
+        floor_bytes=others_bytes + sum(each.floor_bytes for each in ranks),
+        ceiling_bytes=ceiling_bytes,
+        demand=demand,
+        parts=_added(each.parts for each in ranks),
+        others_bytes=max(0, others_bytes),
+        total_bytes=ranks[0].total_bytes,
+    )
 
 
-def _sums(ranks: Sequence[Usage]) -> tuple[int, int, int]:
-    return (
-        sum(each.idle_bytes for each in ranks),
-        sum(each.floor_bytes for each in ranks),
-        sum(each.peak_bytes for each in ranks),
-    )
+def _added(amounts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    sums: Counter[str] = Counter()
+    for each in amounts:
+        sums.update(each)
+    return dict(sums)

@@ -8,12 +8,14 @@ from lightning_gpu_tools.diagnosis.metric_causes import BadMetric, MetricChoice,
 from lightning_gpu_tools.errors import GPUToolsError, NonFiniteError
 from lightning_gpu_tools.guarding.batch_file import BatchFolder
 from lightning_gpu_tools.guarding.inquiry import Inquiry
+from lightning_gpu_tools.guarding.kept_batches import most_kept_bytes
 from lightning_gpu_tools.guarding.metric_judge import MetricJudge
 from lightning_gpu_tools.guarding.update_gate import UpdateGate
 from lightning_gpu_tools.guarding.update_keeper import UpdateKeeper
 from lightning_gpu_tools.guarding.update_reporter import UpdateReporter
 from lightning_gpu_tools.guarding.update_watch import UpdateWatch
 from lightning_gpu_tools.guarding.window_undo import WindowUndo
+from lightning_gpu_tools.probing.buffer_rollback import BufferRollback
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.outcome import Outcome
 from lightning_gpu_tools.trainer.session import Member, Session
@@ -70,6 +72,14 @@ class Guard(Member):
         internals.after_batch_metrics(cleanup, trainer, self._end_batch)
         internals.after_epoch_metrics(cleanup, trainer, self._end_epoch)
         internals.before_metrics_are_acted_on(cleanup, trainer, self._before_metrics_are_acted_on)
+
+    def device_bytes(self, batch_bytes: int, accumulation: int) -> int:
+        if self._settings.action == "warn":
+            return 0
+        # A skip that the device decides needs a second copy of the buffers.
+        copies = 2 if self._settings.action == "skip" else 1
+        buffer_bytes = BufferRollback(self.trainer.lightning_module, self.trainer.optimizers).most_bytes
+        return copies * buffer_bytes + most_kept_bytes(batch_bytes, accumulation)
 
     def start_training(self) -> None:
         trainer, settings, torchmetrics = self.trainer, self._settings, self._metrics.torchmetrics

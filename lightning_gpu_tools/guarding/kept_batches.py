@@ -21,6 +21,11 @@ from lightning_gpu_tools.trainer.session import Session
 MOST_KEPT_BYTES, _MOST_KEPT_BATCHES = 256 * MiB, 256
 
 
+def most_kept_bytes(batch_bytes: int, accumulation: int) -> int:
+    """A copy of the current batch, the earlier ones of its update, and those of an update that is not judged yet."""
+    return batch_bytes + min(MOST_KEPT_BYTES, min(2 * accumulation - 1, _MOST_KEPT_BATCHES) * batch_bytes)
+
+
 @dataclass(slots=True)
 class KeptBatch:
     window: Window

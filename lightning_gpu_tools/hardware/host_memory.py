@@ -70,6 +70,24 @@ def proportional_bytes(process: psutil.Process) -> int:
         return 0
 
 
+def highest_ever_resident_bytes(pid: int) -> int | None:
+    """Only Linux tells."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    return None
+
+
+def own_peak_bytes(pid: int) -> int | None:
+    """The most that a process has held, apart from the pages that it shares with its parent. Only Linux tells."""
+    with suppress(psutil.Error):
+        now = psutil.Process(pid).memory_full_info()
+        if (highest_bytes := highest_ever_resident_bytes(pid)) is not None:
+            return int(now.uss + max(0, highest_bytes - now.rss))
+    return None
+
+
 def ram_capacity(root: Path = Path("/")) -> Capacity:
     """The machine's RAM, or less where a control group (a container, a SLURM job) limits this process."""
     machine = psutil.virtual_memory()

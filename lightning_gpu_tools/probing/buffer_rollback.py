@@ -45,6 +45,11 @@ class BufferRollback:
         self._slots = self._buffers + self.on_trial
         self.restore_if = self._values.restore_if
 
+    @property
+    def most_bytes(self) -> int:
+        """That `save` copies."""
+        return MOST_SAVED_BYTES - self._room_bytes
+
     def save(self) -> None:
         if self._slots:
             self._values.save(self._slots)

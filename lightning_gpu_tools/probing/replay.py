@@ -1,29 +1,26 @@
 """Runs training batches again, to see where they go bad, and leaves no trace."""
 
-import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.numerics import HugeOutput, Origin
 from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.finiteness import first_non_finite, local_tensor, running_statistics
+from lightning_gpu_tools.probing.backstage import Backstage
 from lightning_gpu_tools.probing.bad_rows import BatchRows
 from lightning_gpu_tools.probing.origin_trace import OriginTrace
-from lightning_gpu_tools.probing.random_streams import RandomState, RandomStreams
-from lightning_gpu_tools.probing.snapshot import Attributes, TensorValues
+from lightning_gpu_tools.probing.random_streams import RandomState
 from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_tensors import cloned, rebuilt
 from lightning_gpu_tools.trainer.batches import tensor_bytes
-from lightning_gpu_tools.trainer.rehearsal import Moment, Rehearsal
+from lightning_gpu_tools.trainer.rehearsal import Moment
 
 
 class Take(NamedTuple):
@@ -66,27 +63,13 @@ class Replay:
     def __init__(self, trainer: Trainer, accelerator: Accelerator, also_keep: Sequence[Tensor] = ()) -> None:
         self._trainer, self._accelerator, self._also_keep = trainer, accelerator, also_keep
         self._model = trainer.lightning_module
-        self._rehearsal = Rehearsal(trainer)
 
     def __enter__(self) -> "Replay":
         with ExitStack() as stack:
-            attributes = Attributes(self._model.modules())
-            self._streams = RandomStreams(self._accelerator, attributes.generators)
-            stack.callback(self._streams.write, self._streams.read())
-            gradients = [(each, each.grad) for each in self._model.parameters()]
-            stack.callback(_set_gradients, gradients)
-            _set_gradients([(each, None) for each, _ in gradients])
-            metrics = [each for each in self._model.modules() if isinstance(each, Metric)]
-            states = [each for metric in metrics for each in metric.metric_state.values() if isinstance(each, Tensor)]
-            stack.callback(TensorValues(self._model, attributes.tensors, [*states, *self._also_keep]).restore)
-            schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
-            attributes.add([*self._rehearsal.stage_props(), *self._trainer.optimizers, *schedulers])
-            stack.callback(attributes.restore)
-            # Compiled code would miss the hooks, or compile again for them.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stage = Backstage(stack, self._trainer, self._accelerator, also_keep=self._also_keep)
+            self._rehearsal, self._streams = stage.rehearsal, stage.streams
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            self._rehearsal.hide(stack.enter_context(tempfile.TemporaryDirectory()))
             # At its usual scale a healthy step overflows now and then.
             scaler = internals.loss_scaler(self._trainer)
             self._loss_scale = 1.0 if scaler is None else min(scaler.get_scale(), 1.0)
@@ -119,8 +102,3 @@ class Replay:
         if origin is None and statistic is not None:
             origin = Origin(statistic.rpartition(".")[0], "forward", 0, made_there=True)
         return Replayed(trace.bad_loss, trace.bad_gradient, statistic is not None, origin, trace.huge_output, error)
-
-
-def _set_gradients(gradients: list[tuple[Any, Tensor | None]]) -> None:
-    for parameter, gradient in gradients:
-        parameter.grad = gradient

@@ -1,8 +1,10 @@
 """Saves what a trial may change, and puts it back."""
 
+import os
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ from lightning_gpu_tools.trainer.batches import tensor_bytes
 # Larger than these, a container or a loose tensor is data, not state: it is not searched or copied.
 _LARGEST_SEARCHED_CONTAINER = 10_000
 _LARGEST_LOOSE_TENSOR_BYTES = 16 * MiB
+_SMALLEST_SPILLED_BYTES = MiB // 4
 
 
 class Attributes:
@@ -75,22 +78,50 @@ class Attributes:
 
 
 class TensorValues:
-    """A model's parameters, buffers and small loose tensors, copied to the host so as to take no room on the card."""
+    """A model's parameters, buffers and small loose tensors, copied off the device so as to take no room there.
 
-    def __init__(self, model: nn.Module, loose: Iterable[Tensor], of_any_size: Iterable[Tensor] = ()) -> None:
+    With a ``spill`` file the large ones take no RAM either.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loose: Iterable[Tensor],
+        of_any_size: Iterable[Tensor] = (),
+        spill: IO[bytes] | None = None,
+    ) -> None:
         tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers(), *of_any_size)}
         tensors |= {id(each): each for each in loose if tensor_bytes(each) <= _LARGEST_LOOSE_TENSOR_BYTES}
+        self._spill = spill
         self._saved = [
-            (each, data := local_tensor(each).data, data.to("cpu", copy=True), each.requires_grad)
+            (each, data := local_tensor(each).data, self._copy_of(data), each.requires_grad)
             for each in tensors.values()
             if each.is_leaf and not (each.is_meta or is_lazy(each) or each.is_nested) and each.layout is torch.strided
             if 0 not in each.stride()
         ]
 
+    def _copy_of(self, data: Tensor) -> Tensor | int:
+        """Or its place in the file."""
+        is_plain = type(data) is Tensor and not (data.is_quantized or data.is_conj() or data.is_neg())
+        if self._spill is not None and is_plain and tensor_bytes(data) >= _SMALLEST_SPILLED_BYTES:
+            with suppress(OSError):  # the disk is full
+                offset = self._spill.seek(0, os.SEEK_END)
+                self._spill.write(data.cpu().reshape(-1).view(torch.uint8).numpy().data)
+                self._spill.flush()
+                return offset
+        return data.to("cpu", copy=True)
+
+    def _read(self, offset: int, like: Tensor) -> Tensor:
+        spill: Any = self._spill
+        raw = torch.empty(tensor_bytes(like), dtype=torch.uint8, device="cpu")
+        spill.seek(offset)
+        spill.readinto(raw.numpy().data)
+        return raw.view(like.dtype).view(like.shape)
+
     def restore(self) -> None:
         for tensor, data, copy, requires_grad in self._saved:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                data.copy_(copy)
+                data.copy_(self._read(copy, data) if isinstance(copy, int) else copy)
                 if not is_sharded(tensor):
                     tensor.data = data
                 tensor.requires_grad, tensor.grad = requires_grad, None

@@ -5,18 +5,35 @@ module touches anything private to Lightning.
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+from lightning.fabric.utilities.data import _replace_dunder_methods, _set_sampler_epoch
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.data import _is_dataloader_shuffled
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch.utils.data import BatchSampler, DataLoader
 from torchmetrics import Metric
 
 from lightning_gpu_tools.diagnosis.phases import Phase
 from lightning_gpu_tools.diagnosis.time_left import Plan
 from lightning_gpu_tools.trainer.intercept import Action, Bracket, around, enclose, intercept, when_asked_for
+
+# The Trainer's four methods, and the validation within a fit.
+Stage = Literal["fit", "validation", "validate", "test", "predict"]
+_LIMIT_NAMES = {"fit": "train", "validation": "val", "validate": "val"}
+
+
+def current_stage(trainer: Any) -> Stage:
+    return trainer.state.fn.value  # type: ignore[no-any-return]
+
+
+def step_name(stage: Stage) -> str:
+    return {"fit": "training", "validate": "validation"}.get(stage, stage) + "_step"
 
 
 def is_a(instance: object, *class_names: str) -> bool:
@@ -63,13 +80,47 @@ def step_fetches_own_batches(trainer: Trainer, step: str = "training_step") -> b
     return is_param_in_hook_signature(getattr(trainer.lightning_module, step), "dataloader_iter", explicit=True)
 
 
-def loader_source(trainer: Trainer, *, validation: bool = False) -> Any:
-    """Where loaders come from. Its ``instance`` is the module, the datamodule, or what was passed to ``fit``."""
-    return (trainer.fit_loop.epoch_loop.val_loop if validation else trainer.fit_loop)._data_source
+def loop_of(trainer: Trainer, stage: Stage) -> Any:
+    if stage in ("fit", "validation"):
+        return trainer.fit_loop if stage == "fit" else trainer.fit_loop.epoch_loop.val_loop
+    return getattr(trainer, f"{stage}_loop")
 
 
-def adds_distributed_sampler(trainer: Trainer) -> bool:
-    return trainer.world_size > 1 and trainer._accelerator_connector.use_distributed_sampler
+def loader_source(trainer: Trainer, stage: Stage) -> Any:
+    """Where loaders come from. Its ``instance`` is the module, the datamodule, or what was passed to the Trainer."""
+    return loop_of(trainer, stage)._data_source
+
+
+def requested_loaders(trainer: Trainer, stage: Stage) -> Any:
+    """Built so that `as_on_this_rank` can build them again."""
+    with _replace_dunder_methods(DataLoader, "dataset"), _replace_dunder_methods(BatchSampler):
+        return loader_source(trainer, stage).dataloader()
+
+
+def as_on_this_rank(trainer: Trainer, loader: Any, stage: Stage) -> Any:
+    """With the DistributedSampler that Lightning will add."""
+    # For a prediction it would wrap the batch sampler too, which changes no batch.
+    mode = RunningStage.TRAINING if stage == "fit" else RunningStage.VALIDATING
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the run gives them again
+        return trainer._data_connector._prepare_dataloader(
+            loader, stage == "fit" or _is_dataloader_shuffled(loader), mode
+        )
+
+
+def set_sampler_epoch(loader: Any, epoch: int) -> None:
+    _set_sampler_epoch(loader, epoch)
+
+
+def batch_limit(trainer: Trainer, stage: Stage) -> int | float:
+    """A number of batches, or a share of them."""
+    return getattr(trainer, f"limit_{_LIMIT_NAMES.get(stage, stage)}_batches")  # type: ignore[no-any-return]
+
+
+def accumulation_schedule(trainer: Trainer) -> dict[int, int] | None:
+    """By epoch, of a GradientAccumulationScheduler."""
+    scheduler = _callback(trainer, "GradientAccumulationScheduler")
+    return scheduler.scheduling if scheduler else None
 
 
 def logged_hyperparameters(owner: object) -> Any:
@@ -89,7 +140,7 @@ def _callback(trainer: Any, class_name: str) -> Any:
 
 def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    timer, scheduler = _callback(trainer, "Timer"), _callback(trainer, "GradientAccumulationScheduler")
+    timer = _callback(trainer, "Timer")
     validates = trainer.enable_validation
     return Plan(
         epoch=trainer.current_epoch,
@@ -99,7 +150,7 @@ def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> Plan:
         epoch_finished=epoch_finished,
         batches_per_epoch=trainer.num_training_batches,
         accumulation=trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else None,
-        accumulation_from_epoch=tuple(sorted(scheduler.scheduling.items())) if scheduler else (),
+        accumulation_from_epoch=tuple(sorted((accumulation_schedule(trainer) or {}).items())),
         max_epochs=math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0,
         max_steps=math.inf if trainer.max_steps == -1 else trainer.max_steps,
         time_allowed_sec=timer.time_remaining() if timer else None,
@@ -231,10 +282,8 @@ def after_clipping(cleanup: ExitStack, trainer: Trainer, action: Action) -> None
 
 def once_on_device(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
     """Call ``action`` when the model is on its device, and has neither optimizers nor DDP's hooks on it yet."""
-    strategy = trainer.strategy
-    intercept(
-        cleanup, strategy, "configure_ddp" if is_a(strategy, "DDPStrategy") else "setup_optimizers", before=action
-    )
+    name = "configure_ddp" if is_a(trainer.strategy, "DDPStrategy") else "setup_optimizers"
+    intercept(cleanup, trainer.strategy, name if trainer.state.fn == "fit" else "setup_precision_plugin", before=action)
 
 
 def drop_training_loader(trainer: Trainer) -> bool:
@@ -248,11 +297,10 @@ def drop_training_loader(trainer: Trainer) -> bool:
     return True
 
 
-def fewest_batches(trainer: Any, *, validation: bool) -> int:
+def fewest_batches(trainer: Any, stage: Stage) -> int:
     """The Trainer refuses a loader with fewer batches than this."""
-    limit = trainer.limit_val_batches if validation else trainer.limit_train_batches
-    interval, batches = trainer.val_check_interval, 1
-    if isinstance(interval, int) and not validation and trainer.limit_val_batches and trainer.check_val_every_n_epoch:
+    limit, interval, batches = batch_limit(trainer, stage), trainer.val_check_interval, 1
+    if isinstance(interval, int) and stage == "fit" and trainer.limit_val_batches and trainer.check_val_every_n_epoch:
         batches = interval
     return math.ceil(batches / limit) if isinstance(limit, float) and limit else batches
 

@@ -7,7 +7,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from lightning.pytorch import Trainer
@@ -17,6 +17,8 @@ from lightning.pytorch.trainer import call
 from torch import Tensor
 
 from lightning_gpu_tools.trainer import internals
+
+_STAGES: tuple[internals.Stage, ...] = get_args(internals.Stage)
 
 
 class Moment(NamedTuple):
@@ -55,8 +57,9 @@ class Rehearsal:
         trainer, loop = self._trainer, self._loop
         return [
             *(trainer, trainer.state, trainer.strategy, trainer.precision_plugin, trainer._logger_connector),
-            *(trainer.fit_loop, internals.loader_source(trainer), loop, loop.val_loop),
-            *(loop.automatic_optimization, loop.manual_optimization),
+            *(loop, loop.automatic_optimization, loop.manual_optimization),
+            *(internals.loop_of(trainer, stage) for stage in _STAGES),
+            *(internals.loader_source(trainer, stage) for stage in _STAGES),
         ]
 
     def hide(self, scratch_folder: str) -> None:
@@ -69,12 +72,15 @@ class Rehearsal:
         automatic, manual = loop.automatic_optimization, loop.manual_optimization
         automatic.optim_progress = copy.deepcopy(automatic.optim_progress)
         manual.optim_step_progress = copy.deepcopy(manual.optim_step_progress)
-        loop._results, loop.val_loop._results = type(loop._results)(True), type(loop._results)(False)
+        for each in self._logging_loops():
+            each._results = type(loop._results)(each is loop)
 
-    def begin(self, combined_loader: Any, scratch_folder: str) -> None:
-        """Before a fit: `hide`, and make optimizers that will be thrown away."""
+    def _logging_loops(self) -> list[Any]:
+        return [self._loop, self._loop.val_loop, self._trainer.validate_loop, self._trainer.test_loop]
+
+    def begin_fit(self, combined_loader: Any) -> None:
+        """After `hide`: make optimizers that will be thrown away."""
         trainer, loop = self._trainer, self._loop
-        self.hide(scratch_folder)
         loop.batch_progress = type(loop.batch_progress)()
         if (scaler := internals.loss_scaler(trainer)) is not None:
             # At its usual first scale it would overflow and skip, and the optimizer's state would go uncounted.
@@ -84,20 +90,23 @@ class Rehearsal:
         trainer.fit_loop._combined_loader, trainer.fit_loop.max_batches = combined_loader, 1_000_000
         trainer.strategy.setup_optimizers(trainer)
 
-    def training_step(self, batch: Any, batch_idx: int) -> None:
+    def training_step(self, batch: Any, batch_idx: int, *, updates: bool = True) -> None:
+        """``updates=False`` only accumulates, where the Trainer does that at all."""
         trainer, loop = self._trainer, self._loop
-        trainer.training = True
+        trainer.training, loop.batch_progress.current.ready = True, int(not updates)
         batch = self._to_device(batch, 0)
         trainer._logger_connector.on_batch_start(batch)
         call._call_lightning_module_hook(trainer, "on_train_batch_start", batch, batch_idx)
         kwargs = loop._build_kwargs(OrderedDict(), batch, batch_idx)
-        with torch.enable_grad():
-            if trainer.lightning_module.automatic_optimization:
-                outputs = loop.automatic_optimization.run(trainer.optimizers[0], batch_idx, kwargs)
-            else:
-                outputs = loop.manual_optimization.run(kwargs)
-        call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
-        loop._results.batch = None
+        try:
+            with torch.enable_grad():
+                if trainer.lightning_module.automatic_optimization:
+                    outputs = loop.automatic_optimization.run(trainer.optimizers[0], batch_idx, kwargs)
+                else:
+                    outputs = loop.manual_optimization.run(kwargs)
+            call._call_lightning_module_hook(trainer, "on_train_batch_end", outputs, batch, batch_idx)
+        finally:
+            loop._results.batch = None
 
     def gradients_only(
         self, batch: Any, moment: Moment, prepare_loss: Callable[[Tensor], Tensor], stops: Callable[[], bool]
@@ -142,22 +151,28 @@ class Rehearsal:
         loop.batch_progress.current.ready += shift
         loop.batch_progress.total.ready += shift
 
-    def validation_step(self, batch: Any, dataloader_idx: int | None) -> None:
+    def evaluation_step(self, stage: internals.Stage, batch: Any, dataloader_idx: int | None) -> None:
         """``dataloader_idx`` is ``None`` where there is one loader."""
-        trainer, loop = self._trainer, self._loop.val_loop
-        trainer.sanity_checking = True
-        call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
-        loop._on_evaluation_model_eval()
+        trainer, loop, step = self._trainer, internals.loop_of(self._trainer, stage), internals.step_name(stage)
+        if stage == "validation":
+            trainer.validating = True
+            call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+        modes = "_on_predict_model" if stage == "predict" else "_on_evaluation_model"
+        getattr(loop, f"{modes}_eval")()
         try:
             with torch.no_grad():
                 batch = self._to_device(batch, dataloader_idx or 0)
-                trainer._logger_connector.on_batch_start(batch, dataloader_idx)
+                if stage != "predict":
+                    trainer._logger_connector.on_batch_start(batch, dataloader_idx)
                 kwargs = loop._build_kwargs(batch, 0, dataloader_idx)
-                arguments = loop._build_step_args_from_hook_kwargs(kwargs, "validation_step")
-                call._call_strategy_hook(trainer, "validation_step", *arguments)
+                call._call_lightning_module_hook(
+                    trainer, f"on_{step.removesuffix('_step')}_batch_start", *kwargs.values()
+                )
+                call._call_strategy_hook(trainer, step, *loop._build_step_args_from_hook_kwargs(kwargs, step))
         finally:
-            loop._results.batch = None
-            loop._on_evaluation_model_train()
+            if stage != "predict":
+                loop._results.batch = None
+            getattr(loop, f"{modes}_train")()
 
     def _to_device(self, batch: Any, dataloader_idx: int) -> Any:
         batch = self._trainer.precision_plugin.convert_input(batch)
@@ -165,6 +180,6 @@ class Rehearsal:
         return call._call_strategy_hook(self._trainer, "batch_to_device", batch, dataloader_idx=dataloader_idx)
 
     def forget_logs(self) -> None:
-        for results in (self._loop._results, self._loop.val_loop._results):
-            results.clear()
-            results.batch = None
+        for loop in self._logging_loops():
+            loop._results.clear()
+            loop._results.batch = None

@@ -50,6 +50,10 @@ class Member:
     def join(self) -> None:
         """The run is being set up. The model is not on its device yet."""
 
+    def device_bytes(self, batch_bytes: int, accumulation: int) -> int:
+        """What it will keep on the device in training, for a batch-size search to set aside."""
+        return 0
+
     def start_training(self) -> None:
         """The first training batch is about to be fetched."""
 

@@ -1,0 +1,128 @@
+"""What a batch-size search has found, and how that is told."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning_gpu_tools.diagnosis.memory_budget import Gauge
+from lightning_gpu_tools.figures import format_duration, rounded
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.sizes import MiB, format_bytes
+
+Limit = Literal["device-memory", "host-memory", "throughput", "dataset", "max_batch_size", "global_batch_size"]
+
+FAST_ENOUGH = 0.95  # of the best throughput
+_REASONS = {
+    "throughput": "It is the smallest within 5% of the best speed.",
+    "dataset": "The data allows no larger one; max_batch_size keeps an epoch longer.",
+    "max_batch_size": "",
+    "global_batch_size": "",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One batch size that was run. The figures are ``None`` if it ran out of memory.
+
+    Attributes:
+        peak_bytes: The device memory of one process at its highest, with the heaviest batch; the fullest rank's.
+        samples_per_sec: Over all ranks, with an ordinary batch, and no more than the loader can deliver.
+        fits: Whether it stayed under every ceiling, with the margin.
+        epoch_sec: An epoch's batches at that rate. ``None`` if the loader has no length.
+        waits_for_data: The loader, and not the step, sets that rate.
+    """
+
+    batch_size: int
+    peak_bytes: int | None
+    samples_per_sec: float | None
+    fits: bool
+    epoch_sec: float | None = None
+    waits_for_data: bool = False
+
+
+@dataclass(frozen=True)
+class BatchSizeResult:
+    """The batch size for one device, what kept it from being larger, and the trials in the order they ran.
+
+    Attributes:
+        accumulate_grad_batches: What the finder set that to. ``None`` unless it was asked for a global batch.
+        global_batch_size: The one that it was asked for.
+        scan_was_partial: Some samples were never measured, so a heavier batch than the trials' may come.
+    """
+
+    batch_size: int
+    limited_by: Limit
+    trials: tuple[Trial, ...]
+    accumulate_grad_batches: int | None = None
+    global_batch_size: int | None = None
+    scan_was_partial: bool = False
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "BatchSizeResult":
+        return cls(**{**fields, "trials": tuple(Trial(**each) for each in fields["trials"])})
+
+    def table(self) -> str:
+        rows = [f"{'batch size':>12}{'peak memory':>14}{'samples/s':>12}{'epoch time':>14}"]
+        for trial in sorted(self.trials, key=lambda each: each.batch_size):
+            memory = "-" if trial.peak_bytes is None else format_bytes(trial.peak_bytes)
+            speed = "-" if trial.samples_per_sec is None else rounded(trial.samples_per_sec)
+            epoch = "-" if trial.epoch_sec is None else format_duration(trial.epoch_sec)
+            rows.append(f"{trial.batch_size:>12,}{memory:>14}{speed:>12}{epoch:>14}  {self._remark(trial)}".rstrip())
+        return "\n".join(rows)
+
+    def _remark(self, trial: Trial) -> str:
+        remarks = {
+            "chosen": trial.batch_size == self.batch_size,
+            "out of memory": trial.peak_bytes is None,
+            "over a ceiling": trial.peak_bytes is not None and not trial.fits,
+            "waits for data": trial.waits_for_data,
+        }
+        return ", ".join(text for text, applies in remarks.items() if applies)
+
+
+def explained(limit: Limit, gauges: Sequence[Gauge]) -> str:
+    """What a limit means, with the figures of the chosen size."""
+    if not (own := [each for each in gauges if each.kind == limit]):
+        return _REASONS[limit]
+    gauge = min(own, key=lambda each: each.room_bytes / max(1, each.used_bytes - each.floor_bytes))
+    shares = {
+        "of loader workers and their batches": gauge.parts.get("loader", 0),
+        "of other processes": gauge.others_bytes,
+        "of margin": gauge.parts.get("margin", 0),
+    }
+    included = " and ".join(f"{format_bytes(size)} {what}" for what, size in shares.items() if size >= MiB)
+    text = f"It takes {format_bytes(gauge.used_bytes)} of {gauge.name}, of {format_bytes(gauge.ceiling_bytes)} allowed"
+    return f"{text}, with {included}." if included else f"{text}."
+
+
+def plateau(result: BatchSizeResult) -> Finding | None:
+    """Where a batch that is at least twice as large buys under 5% more speed."""
+    timed = sorted((each for each in result.trials if each.fits), key=lambda each: each.batch_size)
+    rates = [each.samples_per_sec or 0.0 for each in timed]
+    knee, largest = (
+        next(each for each, rate in zip(timed, rates, strict=True) if rate >= FAST_ENOUGH * max(rates)),
+        timed[-1],
+    )
+    if largest.batch_size < 2 * knee.batch_size and result.limited_by != "throughput":
+        return None
+    if knee is largest:
+        return None
+    message = (
+        f"Speed levels off by batch size {knee.batch_size:,}, at {rounded(knee.samples_per_sec or 0)} samples/s. "
+        f"A batch of {largest.batch_size:,} runs at {rounded(rates[-1])}, and takes "
+        f"{format_bytes(largest.peak_bytes or 0)} against {format_bytes(knee.peak_bytes or 0)}."
+    )
+    if largest.waits_for_data:
+        advice = "The loader sets the pace, whatever the batch size: give it more workers, or make a sample cheaper."
+    else:
+        advice = "The device is fully busy from there on, so a larger batch only means fewer, longer steps."
+    if result.batch_size >= 2 * knee.batch_size:
+        advice += ' objective="fastest" takes the smaller batch, and leaves the memory free.'
+    evidence = {
+        "batch_size": knee.batch_size,
+        "samples_per_sec": knee.samples_per_sec,
+        "largest_batch_size": largest.batch_size,
+        "largest_samples_per_sec": largest.samples_per_sec,
+        "waits_for_data": largest.waits_for_data,
+    }
+    return Finding("throughput-plateau", "info", message, advice, evidence)

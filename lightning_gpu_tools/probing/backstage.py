@@ -1,0 +1,56 @@
+"""Sets a Trainer up for steps that nobody sees, and that leave no trace."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import IO, Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_gpu_tools.hardware.accelerator import Accelerator
+from lightning_gpu_tools.probing.random_streams import RandomStreams
+from lightning_gpu_tools.probing.snapshot import Attributes, TensorValues
+from lightning_gpu_tools.trainer.rehearsal import Rehearsal
+
+
+class Backstage:
+    """When ``stack`` closes, model, gradients, optimizers, Trainer and random streams are as they were.
+
+    Attributes:
+        attributes: More objects can be added to them.
+    """
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        trainer: Trainer,
+        accelerator: Accelerator,
+        *,
+        also_keep: Sequence[Tensor] = (),
+        spill: IO[bytes] | None = None,
+    ) -> None:
+        model, self.rehearsal = trainer.lightning_module, Rehearsal(trainer)
+        self.attributes = Attributes(model.modules())
+        self.streams = RandomStreams(accelerator, self.attributes.generators)
+        stack.callback(self.streams.write, self.streams.read())
+        gradients = [(each, each.grad) for each in model.parameters()]
+        stack.callback(_set_gradients, gradients)
+        _set_gradients([(each, None) for each, _ in gradients])
+        metrics = [each for each in model.modules() if isinstance(each, Metric)]
+        states = [each for metric in metrics for each in metric.metric_state.values() if isinstance(each, Tensor)]
+        self.values = TensorValues(model, self.attributes.tensors, [*states, *also_keep], spill)
+        stack.callback(self.values.restore)
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        self.attributes.add([*self.rehearsal.stage_props(), *trainer.optimizers, *schedulers])
+        stack.callback(self.attributes.restore)
+        # Compiled code would miss hooks, compile again for them, or switch to dynamic shapes for good.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        self.rehearsal.hide(stack.enter_context(tempfile.TemporaryDirectory()))
+
+
+def _set_gradients(gradients: list[tuple[Any, Tensor | None]]) -> None:
+    for parameter, gradient in gradients:
+        parameter.grad = gradient

@@ -1,0 +1,1 @@
+"""The member of MemoryAwareBatchSizeFinder, and its parts."""

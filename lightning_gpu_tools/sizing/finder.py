@@ -1,0 +1,187 @@
+"""The finder's part in one run: whether to search, and what to do with the size."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.batch_result import BatchSizeResult
+from lightning_gpu_tools.diagnosis.does_not_fit import does_not_fit
+from lightning_gpu_tools.diagnosis.memory_budget import fullest
+from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
+from lightning_gpu_tools.hardware.device_memory import CardMemory, DeviceMemory, Peak, is_out_of_memory
+from lightning_gpu_tools.hardware.resident_memory import ResidentMemory
+from lightning_gpu_tools.sizing.global_batch import GlobalBatch
+from lightning_gpu_tools.sizing.ledger import Ledger, Taken
+from lightning_gpu_tools.sizing.lockstep import OutOfStepError
+from lightning_gpu_tools.sizing.search_run import SearchRun
+from lightning_gpu_tools.sizing.settings import Settings
+from lightning_gpu_tools.sizing.steps import weight_bytes
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
+from lightning_gpu_tools.trainer.intercept import around
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.session import Member, Session
+
+
+class Finder(Member):
+    """Its outcome's ``"results"`` has the fields of a `BatchSizeResult` for each stage."""
+
+    watches_only = False
+
+    def __init__(self, name: str, session: Session, outcome: Outcome, settings: Settings) -> None:
+        super().__init__(name, session, outcome)
+        self._settings, self._begun = settings, False
+        self._stage = internals.current_stage(self.trainer)
+        self._global_batch: GlobalBatch | None = None
+
+    @property
+    def _results(self) -> dict[str, Any]:
+        return self.outcome.values.setdefault("results", {})  # type: ignore[no-any-return]
+
+    def join(self) -> None:
+        strategy = self.trainer.strategy
+        has_whole_replicas = internals.is_a(strategy, "SingleDeviceStrategy", "DDPStrategy")
+        if not has_whole_replicas or internals.is_a(strategy, "DeepSpeedStrategy"):
+            reason = f"It can't put back the weights that {type(strategy).__name__} shards."
+            if self._stage == "fit":
+                raise GPUToolsError(
+                    f"{self.name} works on one device and under DDP. {reason} "
+                    "Remove it, and set the batch size yourself."
+                )
+            self._keep_size(reason)
+            return
+        self._agree_on_settings()
+        if self._stage == "fit":
+            if self.trainer.global_step == 0:  # a checkpoint is loaded after this
+                self._results.pop("fit", None)
+            if (size := self._settings.global_batch_size) is not None:
+                self._global_batch = GlobalBatch(
+                    self.trainer, size, self._settings.min_batch_size, self._settings.max_batch_size
+                )
+        around(self.cleanup, strategy, "model_to_device", self._move_model)
+        # This early, so that the real optimizers and schedules are made for the final size.
+        internals.once_on_device(self.cleanup, self.trainer, self._set_batch_size)
+
+    def _agree_on_settings(self) -> None:
+        """All ranks must try the same sizes, even if they were given different bounds."""
+        own = self._settings
+        by_rank = self.session.exchange.all_gather(
+            [own.min_batch_size, own.max_batch_size, own.objective, own.global_batch_size]
+        )
+        lowest, largest, objectives, global_sizes = zip(*by_rank, strict=True)
+        self._settings = own._replace(
+            min_batch_size=max(lowest),
+            max_batch_size=min(filter(None, largest), default=None),
+            objective=objectives[0],
+            global_batch_size=global_sizes[0],
+        )
+
+    def _memory(self) -> DeviceMemory | None:
+        accelerator = self.session.accelerator
+        if accelerator.is_cpu:
+            return ResidentMemory(len(self.session.node_peers))
+        return CardMemory(accelerator, self.session.sampler) if CardMemory.is_told_by(accelerator) else None
+
+    def _move_model(self, move: Callable[[], None]) -> None:
+        try:
+            move()
+        except Exception as error:
+            if not is_out_of_memory(error) or (memory := self._memory()) is None:
+                raise
+            memory.release()
+            ledger, fixed = (
+                Ledger(self, self._settings, memory),
+                {"weight": weight_bytes(self.trainer.lightning_module)},
+            )
+            gauge = fullest(ledger.device_gauges([ledger.device_usage(Taken(Peak(), fixed, ran_out=True))]))
+            full_precision = str(self.trainer.precision).startswith("32")
+            finding = does_not_fit(self._settings.min_batch_size, gauge, ran_out=True, full_precision=full_precision)
+            self.outcome.report(finding)
+            raise BatchDoesNotFitError(finding) from error
+
+    def _set_batch_size(self) -> None:
+        if self._begun:  # the trials make optimizers too
+            return
+        self._begun = True
+        if not internals.loader_source(self.trainer, self._stage).is_defined():
+            return  # Lightning says so
+        if self._stage == "fit":
+            self._set_for_fit()
+            return
+        try:
+            self._set_for_evaluation()
+        except (BatchDoesNotFitError, OutOfStepError):
+            raise
+        except GPUToolsError as error:  # a test after a long fit must not fail for want of a better size
+            self._keep_size(str(error))
+
+    def _set_for_fit(self) -> None:
+        setting = self._setting()
+        if "users_size" in self.outcome.values:  # an evaluation has left its own
+            setting.set_on_modules(self.outcome.values.pop("users_size"))
+        result = BatchSizeResult.from_dict(self._results["fit"]) if "fit" in self._results else None
+        if result:
+            self.say_once(f"training goes on at batch size {result.batch_size}, with no new search.")
+        elif self.trainer.ckpt_path is not None:
+            self.say_once("the checkpoint was made without a search, so the batch size stays as it is.")
+        else:
+            result = self._search()
+        if result is None:
+            if self._global_batch and self.trainer.is_global_zero and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+                notices.warn(f"{self.name}: without a search, global_batch_size is not applied.")
+            return
+        self._keep(self._with_accumulation_set(result))
+        setting.apply(result.batch_size)
+        if internals.drop_training_loader(self.trainer):
+            notices.warn(
+                f"{self.name}: the training loader was built before the batch size was set, and is built again. "
+                "If you read estimated_stepping_batches that early, it is stale: read it in configure_optimizers."
+            )
+
+    def _with_accumulation_set(self, result: BatchSizeResult) -> BatchSizeResult:
+        if self._global_batch is None:
+            return replace(result, accumulate_grad_batches=None, global_batch_size=None)
+        accumulation, users = self._global_batch.accumulation(result.batch_size), self.trainer.accumulate_grad_batches
+        if users not in (1, accumulation):
+            self.say_once(f"global_batch_size changes accumulate_grad_batches from {users} to {accumulation}.")
+        self.trainer.accumulate_grad_batches = accumulation
+        return replace(result, accumulate_grad_batches=accumulation, global_batch_size=self._global_batch.size)
+
+    def _set_for_evaluation(self) -> None:
+        self._results.pop(self._stage, None)
+        if (result := self._search()) is None:
+            return
+        self._keep(result)
+        setting = self._setting()
+        if "fit" in self._results:  # the training size stays what later checkpoints and fits see
+            self.cleanup.callback(setting.set_on_modules, setting.read())
+        elif isinstance(users_size := setting.read(), int):
+            self.outcome.values.setdefault("users_size", users_size)
+        setting.apply(result.batch_size)
+
+    def _search(self) -> BatchSizeResult | None:
+        if self.trainer.fast_dev_run or internals.batch_limit(self.trainer, self._stage) == 0:  # type: ignore[attr-defined]
+            self.say_once("there is no search in a run that has hardly any batches, so the batch size stays as it is.")
+        elif (memory := self._memory()) is None:
+            self._keep_size(f"{self.session.accelerator.device} doesn't report its memory.")
+        else:
+            self.say_once(
+                f"looking for the {self._settings.objective} batch size under a ceiling of {self._settings.ceiling}."
+            )
+            return SearchRun(self, self._settings, self._stage, self._global_batch).run(memory)
+        return None
+
+    def _setting(self) -> BatchSizeSetting:
+        return BatchSizeSetting(self.trainer, self._stage, self._settings.batch_arg_name)
+
+    def _keep(self, result: BatchSizeResult) -> None:
+        self._results[self._stage] = asdict(result)
+        self.outcome.write_home()
+
+    def _keep_size(self, reason: str) -> None:
+        if self.trainer.is_global_zero:
+            notices.warn(f"{self.name} leaves the batch size of {self._stage}() as it is. {reason}")
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        return {"batch_size/chosen": self._results["fit"]["batch_size"]} if "fit" in self._results else {}

@@ -1,0 +1,117 @@
+"""A place to run trials that leaves no trace."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, NamedTuple
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.probing.backstage import Backstage
+from lightning_gpu_tools.probing.snapshot import Attributes
+from lightning_gpu_tools.sizing.feed import Batches, Feed
+from lightning_gpu_tools.sizing.settings import Settings
+from lightning_gpu_tools.sizing.source import Source
+from lightning_gpu_tools.sizing.steps import Steps
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
+from lightning_gpu_tools.trainer.loaders import epoch_samples
+from lightning_gpu_tools.trainer.one_shot import OneShotStreams
+from lightning_gpu_tools.trainer.session import Member
+
+
+class DataBounds(NamedTuple):
+    """Of one rank.
+
+    Attributes:
+        largest_batch_size: That the data allows. ``None`` if that is not known.
+        epoch_samples: Of each training loader that has a length.
+        keeps_last_batch: Those among them that end an epoch with a short batch, for a model with BatchNorm.
+    """
+
+    largest_batch_size: int | None
+    epoch_samples: list[int]
+    keeps_last_batch: list[int]
+
+
+class Sandbox:
+    """When ``stack`` closes, model, data, Trainer and random streams are as they were."""
+
+    def __init__(
+        self,
+        stack: ExitStack,
+        member: Member,
+        settings: Settings,
+        stage: internals.Stage,
+        setting: BatchSizeSetting,
+        accumulation: Callable[[int], int],
+    ) -> None:
+        self._trainer, self._stage, self._setting, self.accumulation = member.trainer, stage, setting, accumulation
+        if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
+            raise GPUToolsError("The model has lazy parameters. Run one forward pass first, to give them shapes.")
+        if internals.step_fetches_own_batches(self._trainer, step := internals.step_name(stage)):
+            raise GPUToolsError(f"{step} takes a dataloader_iter, so there is no batch to try. Drop the finder.")
+        streams = OneShotStreams()
+        stack.callback(streams.rewind)
+        # On a CPU, a copy of the weights in RAM would take its room from the batch.
+        spill = tempfile.TemporaryFile()  # noqa: SIM115
+        stack.callback(_close_quietly, spill)
+        self._backstage = Backstage(stack, self._trainer, member.session.accelerator, spill=spill)
+        self._backstage.attributes.add([self._trainer.datamodule])  # type: ignore[attr-defined]
+        # Autotuning tries workspaces as large as the free memory, which says nothing of what a batch needs.
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = False
+        self.steps = Steps(member, stage, self._backstage.rehearsal)
+        self._feed = Feed(member, settings, stage, streams, accumulation)
+        self._validation_feed = Feed(member, settings, "validation", streams, accumulation)
+
+    @property
+    def sources(self) -> list[Source]:
+        """The first is that of the stage's first loader."""
+        return [*self._feed.sources, *self._validation_feed.sources]
+
+    def prepare(self, batch_size: int) -> DataBounds:
+        """Measure the samples, and make the optimizers of the trials."""
+        trainer, original = self._trainer, self._backstage.attributes
+        self._setting.apply(batch_size)
+        loaders = self._feed.prepare(original)
+        bounds = [self._feed.largest_batch_size(loaders)]
+        if self.steps.validates:
+            validation = self._validation_feed.prepare(original)
+            follows = validation.declared_batch_size() == batch_size * len(validation.each)
+            if follows and internals.fewest_batches(trainer, "validation") > 1:
+                bounds.append(self._validation_feed.largest_batch_size(validation))
+        if self._stage == "fit":
+            self._backstage.rehearsal.begin_fit(loaders.combined)
+        modules, schedulers = list(trainer.lightning_module.modules()), trainer.lr_scheduler_configs
+        self._between_trials = Attributes([*modules, *trainer.optimizers, *(each.scheduler for each in schedulers)])
+        sized = [(n, each) for each in loaders.each if self._stage == "fit" and (n := epoch_samples(each))]
+        normalizes = any(isinstance(each, _BatchNorm) and each.training for each in modules)
+        short = [samples for samples, loader in sized if normalizes and not loader.drop_last]
+        return DataBounds(min(filter(None, bounds), default=None), [samples for samples, _ in sized], short)
+
+    @contextmanager
+    def trial(self, batch_size: int) -> Iterator[None]:
+        """Each trial starts as the run will: with the first weights, and with no optimizer state."""
+        self._setting.apply(batch_size)
+        self._trainer.accumulate_grad_batches = self.accumulation(batch_size)
+        try:
+            yield
+        finally:
+            self._backstage.rehearsal.forget_logs()
+            self._between_trials.restore()
+            self._backstage.values.restore()
+
+    def fetch(self) -> tuple[Batches, Batches | None]:
+        """The stage's own batches, and those of a fit's validation."""
+        batches = self._feed.fetch()
+        if not (all if self._stage == "fit" else any)(each.heavy for each in batches.each):
+            raise GPUToolsError("The loader gives no batch, so there is no batch size to find.")
+        return batches, self._validation_feed.fetch() if self.steps.validates else None
+
+
+def _close_quietly(file: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the failed write again
+        file.close()

@@ -1,0 +1,138 @@
+"""Finds out how large a dataset's samples are: from the user, or by reading them for a limited time."""
+
+import math
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Subset, TensorDataset
+
+from lightning_gpu_tools.diagnosis.heavy_batches import Extents, Rows
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.figures import format_count
+from lightning_gpu_tools.sizing.settings import SampleSizes
+from lightning_gpu_tools.trainer.loaders import for_trials
+from lightning_gpu_tools.trainer.sample_extents import SIZE, Measuring
+
+_CHUNK, _MOST_DIMENSIONS, _PROGRESS_SEC = 8, 32, 5.0
+# Samples that all have one size get this share of the time, unless the whole dataset can be read in the rest.
+_PATIENCE = 0.1
+_ENOUGH_OF_ONE_SIZE = 64
+
+
+class Measured(NamedTuple):
+    """``indices`` ascend, and each has a row of ``extents``.
+
+    Attributes:
+        samples: In the whole dataset.
+        mean_bytes: Of a sample. ``None`` for the user's own sizes, which have any unit.
+    """
+
+    indices: Rows
+    extents: Extents
+    samples: int
+    is_whole: bool
+    mean_bytes: float | None
+
+    @property
+    def varies(self) -> bool:
+        return bool(np.ptp(self.extents, axis=0).any())
+
+
+def given_sizes(sample_sizes: SampleSizes, dataset: Any, *, required: bool) -> Measured | None:
+    """``None`` where they are of another dataset, as the training set's are in validation."""
+    try:
+        sizes = _sizes_of(sample_sizes, dataset)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        if not required:
+            return None
+        raise GPUToolsError(f"sample_sizes doesn't suit this {type(dataset).__name__}: {error}") from error
+    return Measured(np.arange(len(sizes)), sizes[:, None], len(sizes), is_whole=True, mean_bytes=None)
+
+
+def checked_sizes(sizes: Any) -> Extents:
+    values = np.asarray(sizes.tolist() if hasattr(sizes, "tolist") else list(sizes), dtype=np.float64)
+    if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError("it must give one number of at least 0 for each sample.")
+    return values
+
+
+def _sizes_of(sample_sizes: SampleSizes, dataset: Any) -> Extents:
+    try:
+        if isinstance(sample_sizes, str):
+            has_column = sample_sizes in getattr(dataset, "column_names", ())  # Hugging Face's datasets
+            found = dataset[sample_sizes] if has_column else getattr(dataset, sample_sizes)
+            sizes = checked_sizes(found() if callable(found) else found)
+        else:
+            sizes = checked_sizes(sample_sizes(dataset) if callable(sample_sizes) else sample_sizes)
+        if len(sizes) != len(dataset):
+            raise ValueError(f"it has {len(sizes):,} sizes, for {len(dataset):,} samples.")
+    except (AttributeError, ValueError):
+        if not isinstance(dataset, Subset):
+            raise
+        sizes = _sizes_of(sample_sizes, dataset.dataset)[np.asarray(dataset.indices)]
+    return sizes
+
+
+def scan(loader: Any, limit_sec: float, rank: int, say: Callable[[str], None]) -> Measured:
+    """Through the loader's own workers, in an order that is spread over the whole dataset at any time."""
+    samples, one_size = len(loader.dataset), _has_one_size(loader)
+    order = _SpreadOrder(samples, rank)
+    reader = for_trials(
+        loader, most_workers=loader.num_workers, batch_sampler=order, collate_fn=Measuring(loader.collate_fn)
+    )
+    columns, count, first, varies = {SIZE: array("d")}, 0, None, False
+    started_sec, progress_sec = time.monotonic(), _PROGRESS_SEC
+    for chunk in for_trials(reader, most_workers=0) if one_size else reader:
+        for extents in chunk:
+            first = first or extents
+            varies |= extents != first
+            for name in islice(
+                [each for each in extents if each not in columns], max(0, _MOST_DIMENSIONS - len(columns))
+            ):
+                columns[name] = array("d", bytes(8 * count))
+            for name, column in columns.items():
+                column.append(extents.get(name, 0))
+            count += 1
+        spent_sec = time.monotonic() - started_sec
+        is_hopeless = spent_sec > _PATIENCE * limit_sec and spent_sec * samples / count > limit_sec
+        if one_size or spent_sec > limit_sec or (is_hopeless and not varies and count >= _ENOUGH_OF_ONE_SIZE):
+            break
+        if spent_sec > progress_sec:
+            progress_sec += _PROGRESS_SEC
+            say(f"measuring samples for at most {limit_sec:g} s: {format_count(count)} of {format_count(samples)}.")
+    indices = np.fromiter(islice(order.indices(), count), np.int64, count)
+    table = np.column_stack([each for name, each in columns.items() if name == SIZE or min(each) != max(each)])
+    ascending = np.argsort(indices)
+    return Measured(indices[ascending], table[ascending], samples, one_size or count == samples, table[:, 0].mean())
+
+
+def _has_one_size(loader: Any) -> bool:
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) is TensorDataset and not Measuring(loader.collate_fn).collates
+
+
+class _SpreadOrder:
+    """Each index once, in chunks. The two ends come first, since a sorted dataset has its largest sample at one."""
+
+    def __init__(self, samples: int, rank: int) -> None:
+        self._samples, self._rank = samples, rank
+
+    def indices(self) -> Iterator[int]:
+        yield from dict.fromkeys((0, self._samples - 1))
+        inner = self._samples - 2
+        stride = max(1, round(inner * (math.sqrt(5) - 1) / 2))  # the golden section leaves the smallest gaps
+        while inner > 0 and math.gcd(stride, inner) != 1:
+            stride += 1
+        start = int(inner * (self._rank * math.sqrt(2) % 1))  # so that ranks that can't read it all read other parts
+        yield from (1 + (start + step) * stride % inner for step in range(inner))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        indices = self.indices()
+        while chunk := list(islice(indices, _CHUNK)):
+            yield chunk

@@ -1,0 +1,159 @@
+"""Fetches the batches of one loader for a trial: its heaviest, and an ordinary one to time."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_gpu_tools.diagnosis.loader_cost import LoaderCost, pinned_bytes
+from lightning_gpu_tools.figures import format_count
+from lightning_gpu_tools.hardware import host_memory
+from lightning_gpu_tools.sizes import MiB
+from lightning_gpu_tools.sizing import scan
+from lightning_gpu_tools.sizing.picker import Picked, Picker, Span, first_indices
+from lightning_gpu_tools.sizing.settings import Settings
+from lightning_gpu_tools.sizing.stream_reading import StreamReading, worker_peak_bytes
+from lightning_gpu_tools.trainer import loaders
+from lightning_gpu_tools.trainer.batch_tensors import named_tensors
+from lightning_gpu_tools.trainer.batches import count_samples, tensor_bytes
+from lightning_gpu_tools.trainer.one_shot import held_iterators
+from lightning_gpu_tools.trainer.session import Member
+
+# A stream is read again for each size, for this share of scan_sec.
+_SHARE_OF_TRIAL = 0.2
+_MOST_REMEMBERED_BYTES = 256 * MiB  # of a stream that can be read only once
+
+
+class Fetched(NamedTuple):
+    """``heavy`` is empty if the loader is."""
+
+    heavy: list[Any]
+    ordinary: Any
+    samples: int | None  # in the ordinary batch
+    cost: LoaderCost
+    ended: bool = False  # it has no length, and no second batch
+
+
+class Source:
+    """One loader's place in the search, in which it is built anew for each size.
+
+    Attributes:
+        doubt: Why a heavier batch than the trials' may come.
+        is_in_doubt: Its samples do differ in size, and some were not measured.
+    """
+
+    def __init__(self, member: Member, settings: Settings, title: str, span_of: Callable[[int, int], Span]) -> None:
+        self._member, self._settings, self._title, self._span_of = member, settings, title, span_of
+        self._measured: scan.Measured | None = None
+        self._picker: Picker | None = None
+        self._stream_varies: bool | None = None
+        self.doubt: str | None = None
+        self.is_in_doubt = False
+
+    def measure(self, loader: Any, *, sizes_are_its_own: bool) -> None:
+        samples = loaders.length_of(loader.dataset) if loaders.is_indexed(loader) else None
+        if not samples or not all(isinstance(each, Integral) for each in first_indices(loader)):
+            return
+        sizes, measured = self._settings.sample_sizes, None
+        # A bare list of sizes might fit another dataset by chance. Only the parts of one split share theirs.
+        if sizes is not None and (sizes_are_its_own or not isinstance(sizes, np.ndarray) or len(sizes) > samples):
+            measured = scan.given_sizes(sizes, loader.dataset, required=sizes_are_its_own)
+        self._measured = measured = measured or self._scan(loader)
+        if measured is None:
+            return
+        self._picker = Picker(measured, self._span_of) if measured.varies else None
+        if not measured.is_whole:
+            part = f"{format_count(len(measured.indices))} of the {format_count(samples)} {self._title} samples"
+            self._note_partial(part, np.ptp(measured.extents[:, 0]) > 0.01 * measured.extents[:, 0].max())
+
+    def _scan(self, loader: Any) -> scan.Measured | None:
+        if not self._settings.scan_sec:
+            return None
+        try:
+            return scan.scan(loader, self._settings.scan_sec, self._member.trainer.global_rank, self._member.say_once)
+        except Exception as error:
+            reason = "".join(str(error).strip().splitlines()[-1:])  # a worker's error quotes its whole traceback
+            self.doubt = f"The {self._title} samples could not be measured ({reason}), so one batch stands for all."
+            return None
+
+    def _note_partial(self, part: str, varies: bool) -> None:
+        self.is_in_doubt = bool(varies)
+        finding = "they differ in size, so a heavier batch may come" if varies else "those have one size"
+        self.doubt = f"The scan was partial: it measured {part}, and {finding}."
+
+    def load(self, batch_size: int) -> float | None:
+        return self._picker.load(batch_size) if self._picker else None
+
+    def fetch(self, loader: Any) -> Fetched:
+        return self._fetch_by_index(loader) if loaders.is_indexed(loader) else self._read_stream(loader)
+
+    def _fetch_by_index(self, loader: Any) -> Fetched:
+        if self._measured and self._measured.samples != loaders.length_of(loader.dataset):
+            self.measure(loader, sizes_are_its_own=False)  # the dataset depends on the batch size
+        picked = self._picker.pick(loader) if self._picker else Picked([], first_indices(loader))
+        if not len(picked.ordinary):
+            return Fetched([], None, 0, self._cost(loader, [], 0.0, None))
+        self._refuse_what_would_exhaust_ram(len(picked.ordinary))
+        # What is read first pays for the worker's start. A custom batch may mean nothing in part.
+        warm_up = [picked.ordinary[:2] if loaders.has_plain_batches(loader) else picked.ordinary]
+        reader = iter(loaders.for_trials(loader, batch_sampler=[*(picked.heavy or warm_up), picked.ordinary]))
+        heavy = [next(reader) for _ in picked.heavy]
+        if not heavy:
+            next(reader)
+        started_sec = time.perf_counter()
+        ordinary = next(reader)
+        load_sec = time.perf_counter() - started_sec
+        heavy = heavy or [ordinary]
+        ended = loaders.epoch_samples(loader) is None and len(list(islice(loader.batch_sampler, 2))) < 2
+        return Fetched(heavy, ordinary, len(picked.ordinary), self._cost(loader, heavy, load_sec, reader), ended)
+
+    def _refuse_what_would_exhaust_ram(self, batch_size: int) -> None:
+        """The first trial has no prediction to go by, and may be at a large min_batch_size."""
+        session, sample_bytes = self._member.session, self._measured.mean_bytes if self._measured else None
+        needed_bytes = 2 * (sample_bytes or 0) * batch_size * len(session.node_peers)
+        if session.accelerator.is_cpu and needed_bytes > host_memory.ram_capacity().free_bytes:
+            raise MemoryError
+
+    def _read_stream(self, loader: Any) -> Fetched:
+        is_remembered = bool(held_iterators(loader))  # a worker's reads would be lost
+        copy = loaders.for_trials(loader, most_workers=0 if is_remembered else 1, drop_last=False)
+        limit_sec = _SHARE_OF_TRIAL * self._settings.scan_sec if self._stream_varies is not False else 0.0
+        reading = StreamReading(iter(copy), limit_sec, _MOST_REMEMBERED_BYTES if is_remembered else math.inf)
+        if self._stream_varies is None and reading.batches > 1:
+            self._stream_varies = reading.varies
+        if limit_sec and not reading.ended:
+            self._note_partial(
+                f"the first {format_count(reading.batches)} batches of the {self._title} stream", reading.varies
+            )
+        heavy = [] if reading.heaviest is None else [reading.heaviest]
+        cost = self._cost(loader, heavy, reading.load_sec, None)
+        worker_bytes = _beside_its_batch(reading.worker_bytes, cost.batch_bytes)
+        return Fetched(
+            heavy,
+            reading.first,
+            count_samples(reading.first).samples,
+            cost._replace(worker_bytes=worker_bytes),
+            reading.ended and reading.batches < 2,
+        )
+
+    def _cost(self, loader: Any, heavy: list[Any], load_sec: float, reader: Iterator[Any] | None) -> LoaderCost:
+        batch = max(heavy, key=tensor_bytes, default=None)
+        pins = getattr(loader, "pin_memory", False) and not self._member.session.accelerator.is_cpu
+        return LoaderCost(
+            getattr(loader, "num_workers", 0),
+            getattr(loader, "prefetch_factor", None) or 2,
+            tensor_bytes(batch),
+            pinned_bytes(tensor_bytes(each) for _, each in named_tensors(batch)) if pins else 0,
+            _beside_its_batch(worker_peak_bytes(reader), tensor_bytes(batch)),
+            load_sec,
+            loaders.length_of(loader),
+        )
+
+
+def _beside_its_batch(worker_bytes: int | None, batch_bytes: int) -> int | None:
+    """The batch that a worker is filling is counted with the queue."""
+    return None if worker_bytes is None else max(worker_bytes - batch_bytes, worker_bytes // 2)

@@ -1,0 +1,72 @@
+"""Where a run's batch size lives."""
+
+import copy
+from collections.abc import MutableMapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
+
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer.loaders import has_plain_batches, rebatched
+
+
+class BatchSizeSetting:
+    """Every place that holds it: the module, the datamodule, their hparams, and loaders passed to the Trainer."""
+
+    def __init__(self, trainer: Trainer, stage: internals.Stage, name: str) -> None:
+        self._name = name
+        self._source = internals.loader_source(trainer, stage)
+        self._passed = None if self._source.is_module() else self._source.instance
+        owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore[attr-defined]
+        self._owners = [each for each in owners if hasattr(each, name) and not _is_read_only(each, name)]
+        mappings = [each for owner in owners for each in (owner.hparams, internals.logged_hyperparameters(owner))]
+        self._mappings = [each for each in mappings if isinstance(each, MutableMapping) and name in each]
+        if self._passed is not None:
+            self._check_passed_loaders(stage)
+        elif not self._owners and not self._mappings:
+            places = " or ".join(type(each).__name__ for each in owners)
+            raise GPUToolsError(
+                f"There is no {name!r} to set on {places}, nor in hparams. Add self.{name} and use it in "
+                f"{self._source.name}(), or give its name as batch_arg_name."
+            )
+
+    def _check_passed_loaders(self, stage: internals.Stage) -> None:
+        loaders = self._combined().flattened
+        remedy = f"build the loaders in {self._source.name}() from self.{self._name}."
+        if not loaders or not all(map(has_plain_batches, loaders)):
+            raise GPUToolsError(
+                f"The batch size of the {type(self._passed).__name__} passed to {stage}() can't be changed. "
+                f"Pass a DataLoader with a batch_size, or {remedy}"
+            )
+        if stage == "fit" and len({each.batch_size for each in loaders}) > 1:
+            raise GPUToolsError(f"The loaders passed to fit() differ in batch size. To keep their ratio, {remedy}")
+
+    def read(self) -> Any:
+        """The value on the module or the datamodule, if there is one."""
+        values = (*(getattr(each, self._name) for each in self._owners), *(each[self._name] for each in self._mappings))
+        return next(iter(values), None)
+
+    def set_on_modules(self, size: Any) -> None:
+        for owner in self._owners:
+            setattr(owner, self._name, size)
+        for mapping in self._mappings:
+            mapping[self._name] = size
+
+    def apply(self, size: int) -> None:
+        self.set_on_modules(size)
+        if self._passed is not None:  # copies: the user's own stay as they are
+            combined = self._combined()
+            combined.flattened = [rebatched(each, size, each.drop_last) for each in combined.flattened]
+            self._source.instance = combined if internals.is_a(self._passed, "CombinedLoader") else combined.iterables
+
+    def _combined(self) -> Any:
+        return (
+            copy.copy(self._passed) if internals.is_a(self._passed, "CombinedLoader") else CombinedLoader(self._passed)
+        )
+
+
+def _is_read_only(owner: object, name: str) -> bool:
+    declared = getattr(type(owner), name, None)
+    return isinstance(declared, property) and declared.fset is None
