@@ -41,3 +41,6 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.ceiling
 	$(BIN)/python -m benchmarks.simulated
+	$(BIN)/python -m benchmarks.finder
+	$(BIN)/pip install --quiet --editable ".[benchmarks]"
+	$(BIN)/python -m benchmarks.pretrained

@@ -73,3 +73,20 @@ def quiet_trainer(accelerator: Any, *, devices: Any = 1, **options: Any) -> Trai
         enable_model_summary=False,
         **options,
     )
+
+
+def true_limit(fits: Callable[[int], bool], guess: int, misses_in_a_row: int = 5) -> int:
+    """The largest batch size that fits, by trying. The guess only saves time."""
+    low, high = guess, guess + max(2, guess // 12)
+    while not fits(low):
+        low, high = low * 9 // 10, low
+    while fits(high):
+        low, high = high, high + max(2, high // 12)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    size, misses = high, 1
+    while misses < misses_in_a_row:
+        size += max(1, size // 100)
+        low, misses = (size, 0) if fits(size) else (low, misses + 1)
+    return low

@@ -94,6 +94,9 @@ def test_sizes_are_written_for_reading():
         (MemoryAwareBatchSizeFinder, "host_ceiling", 80, '"80%"'),
         (MemoryAwareBatchSizeFinder, "min_batch_size", 0, "at least 1"),
         (MemoryAwareBatchSizeFinder, "max_batch_size", 2.5, "whole number"),
+        (MemoryAwareBatchSizeFinder, "objective", "quickest", "'largest', 'fastest'"),
+        (MemoryAwareBatchSizeFinder, "global_batch_size", 0, "at least 1"),
+        (MemoryAwareBatchSizeFinder, "scan_sec", -1, "0 for no scan"),
         (MemoryAwareBatchSizeFinder, "batch_arg_name", "", "name of an attribute"),
         (GPUParticipationChecker, "expected_gpus", True, "whole number"),
         (GPUParticipationChecker, "action", "skip", "'warn', 'raise'"),
@@ -138,3 +141,11 @@ def test_findings_and_errors_import_without_torch():
         subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[1]).strip()
         == "False"
     )
+
+
+@pytest.mark.parametrize(
+    "sizes", [7, [], " ", [1, -2], [[1, 2], [3, 4]], [1, float("nan")], ["long"], {0: 5, 1: 9}, {3, 4}]
+)
+def test_sample_sizes_that_are_not_one_number_for_each_sample_are_refused(sizes):
+    with pytest.raises(ValueError, match="one number of at least 0 for each sample"):
+        MemoryAwareBatchSizeFinder(sample_sizes=sizes)

@@ -1,66 +1,17 @@
 """MemoryAwareBatchSizeFinder: the size it finds, held against the memory that the real fit then takes."""
 
-import resource
-
-import psutil
 import pytest
 import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
 
-from lightning_gpu_tools import BatchDoesNotFitError, MemoryAwareBatchSizeFinder
+from lightning_gpu_tools import BatchDoesNotFitError, GPUToolsError, MemoryAwareBatchSizeFinder, NaNGuard
 from lightning_gpu_tools.sizing import trials
 from tests import simgpu
 from tests.devices import CPU, SimulatedGPU
+from tests.hungry import FLOATS_IN_A_MIB, Hungry, HungryValidation, found, with_room
 from tests.ranks import run_ranks
-from tests.support import AtBatch, MiB, Regressor, codes, fit, regression_data
-
-FLOATS_IN_A_MIB = MiB // 4
-
-
-class Hungry(Regressor):
-    """Takes `sample_mib` for each sample of a training step, beside weights of `weight_mib`."""
-
-    def __init__(self, sample_mib=1.0, weight_mib=0, validation_sample_mib=0):
-        super().__init__(samples=10_000)
-        self.sample_mib, self.validation_sample_mib = sample_mib, validation_sample_mib
-        self.ballast = nn.ParameterList(nn.Parameter(torch.zeros(FLOATS_IN_A_MIB)) for _ in range(weight_mib))
-
-    def take(self, mib):
-        make = torch.ones if self.device.type == "cpu" else torch.empty  # untouched pages are not resident
-        return make(int(mib * FLOATS_IN_A_MIB), device=self.device)
-
-    def training_step(self, batch, batch_idx):
-        self.activations = self.take(self.step_mib(len(batch[0])))
-        return self.loss(batch) + sum(each.sum() for each in self.ballast)
-
-    def on_after_backward(self):
-        self.activations = None
-
-    def step_mib(self, samples):
-        return samples * self.sample_mib
-
-
-class HungryValidation(Hungry):
-    def validation_step(self, batch, batch_idx):
-        self.take(len(batch[0]) * self.validation_sample_mib)
-
-    val_dataloader = Hungry.train_dataloader
-
-
-def found(device, model, **arguments):
-    finder = MemoryAwareBatchSizeFinder(**arguments)
-    trainer = fit(device, model, [finder], max_steps=4, limit_val_batches=2, val_check_interval=2)
-    assert set(trainer.logger.values("batch_size/chosen")) == {model.batch_size} == {finder.result.batch_size}
-    return finder.result
-
-
-def with_room(gpu, room_mib):
-    """A ceiling that leaves that much, whatever the card and its context."""
-    held_bytes = []
-    # Within a fit: CUDA loads kernels on first use, and Lightning frees cuBLAS's workspaces afterwards.
-    fit(gpu, Regressor(), [AtBatch(1, lambda _: held_bytes.append(gpu.own_bytes()))], max_steps=2)
-    return held_bytes[0] + room_mib * MiB
+from tests.support import MiB, Regressor, codes, fit
 
 
 @pytest.mark.parametrize("as_share", [False, True], ids=["size", "share"])
@@ -145,53 +96,137 @@ def test_other_processes_are_named_where_they_are_the_cause(gpu, machine):
     assert error.value.finding.evidence["cause"] == "other-processes"
 
 
+def test_the_error_says_what_takes_the_memory_and_what_would_help(gpu):
+    def finding(room_mib, **arguments):
+        with pytest.raises(BatchDoesNotFitError) as error:
+            fit(gpu, Hungry(weight_mib=40), [MemoryAwareBatchSizeFinder(with_room(gpu, room_mib), **arguments)])
+        return error.value.finding
+
+    no_batch = finding(100)  # it runs out before the optimizer has its state
+    assert "weights 40 MiB, gradients 40 MiB, optimizer state 80 MiB" in no_batch.message
+    assert no_batch.evidence["optimizer_state_bytes"] == pytest.approx(80 * MiB, rel=0.01)
+    assert "No batch size would help" in no_batch.advice
+    assert "8-bit Adam" in no_batch.advice
+    smaller_batch = finding(200, min_batch_size=128)
+    assert "activation checkpointing" in smaller_batch.advice
+    assert "Lower min_batch_size" in smaller_batch.advice
+
+
+def test_weights_that_do_not_fit_on_the_card_are_explained_too(gpu, machine):
+    machine.occupy(0, 4242, 450 * MiB)
+    simgpu.device.refresh()
+    with pytest.raises(BatchDoesNotFitError, match=r"weights 60 MiB.*Other processes hold 450 MiB") as error:
+        fit(gpu, Hungry(weight_mib=60), [MemoryAwareBatchSizeFinder()])
+    assert error.value.finding.evidence["cause"] == "other-processes"
+
+
+def test_where_memory_spills_and_nothing_fails_the_ceiling_still_holds(gpu, machine, monkeypatch):
+    """As on Windows: the card seems to have 256 MiB, and gives more without complaint."""
+    real_info = simgpu.device.mem_get_info
+    monkeypatch.setattr(
+        simgpu.device, "mem_get_info", lambda index: tuple(each - 256 * MiB for each in real_info(index))
+    )
+    monkeypatch.delattr(simgpu.device, "set_per_process_memory_fraction")
+    result = found(gpu, Hungry())
+    assert 0.95 < result.batch_size / (0.9 * 256 - 18) < 1
+    assert max(trial.peak_bytes for trial in result.trials) <= 0.9 * 256 * MiB
+
+
+def test_a_memory_fraction_that_the_user_has_set_is_a_ceiling_too(gpu, machine):
+    failures = gpu.failed_allocations()
+    gpu.module.set_per_process_memory_fraction(0.25, 0)
+    try:
+        assert 118 < found(gpu, Hungry()).batch_size < 128
+        assert (gpu.module.get_per_process_memory_fraction(0), gpu.failed_allocations()) == (0.25, failures)
+    finally:
+        gpu.module.set_per_process_memory_fraction(1.0, 0)
+
+
+@pytest.mark.parametrize("accumulates", ["never", "always", "later"])
+def test_gradients_that_accumulate_are_counted_beside_the_activations(gpu, accumulates):
+    class Releases(Hungry):
+        """Its activations go before the new gradients come, so only old gradients lie beside them."""
+
+        def step_mib(self, samples):
+            self.samples_in_step = samples
+            return 0
+
+        def backward(self, loss):
+            self.take(self.samples_in_step)
+            super().backward(loss)
+
+    ceiling_bytes = with_room(gpu, 400)
+    finder = MemoryAwareBatchSizeFinder(ceiling_bytes)
+    scheduler = [GradientAccumulationScheduler({1: 2})] * (accumulates == "later")
+    options = {"max_epochs": 2, "limit_train_batches": 2, "accumulate_grad_batches": 1 + (accumulates == "always")}
+    fit(gpu, Releases(weight_mib=40), [finder, *scheduler], **options)
+    room_mib = 400 - 40 * (3 if accumulates == "never" else 4)
+    assert 0.9 * room_mib < finder.result.batch_size < room_mib
+    assert gpu.peak_bytes() <= ceiling_bytes + 12 * MiB
+
+
+def test_the_state_of_an_optimizer_that_steps_only_later_is_counted(gpu):
+    class StepsLate(Hungry):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(super().training_step(batch, batch_idx))
+            if batch_idx >= 2:
+                self.optimizers().step()
+
+    ceiling_bytes = with_room(gpu, 400)
+    assert 200 < found(gpu, StepsLate(weight_mib=40), ceiling=ceiling_bytes).batch_size < 400 - 4 * 40
+    assert gpu.peak_bytes() <= ceiling_bytes + 12 * MiB
+
+
+def test_trials_run_in_the_precision_of_the_fit(gpu):
+    class ByPrecision(Hungry):
+        def take(self, mib):
+            return torch.empty(int(mib * FLOATS_IN_A_MIB), device=self.device, dtype=self.dtype)
+
+    finder = MemoryAwareBatchSizeFinder(with_room(gpu, 200))
+    fit(gpu, ByPrecision(), [finder], max_steps=1, precision="bf16-true")
+    assert 360 < finder.result.batch_size < 400
+
+
+def test_trials_run_under_the_autocast_of_the_fit():
+    class Notes(Regressor):
+        def training_step(self, batch, batch_idx):
+            kinds.add(self.net(batch[0]).dtype)
+            return self.loss(batch)
+
+    kinds = set()
+    fit(CPU(), Notes(), [MemoryAwareBatchSizeFinder(max_batch_size=8)], precision="bf16-mixed")
+    assert kinds == {torch.bfloat16}
+
+
+def test_what_nan_guard_keeps_is_counted(gpu):
+    model, ceiling_bytes = Hungry(), with_room(gpu, 300)
+    model.register_buffer("queue", torch.zeros(50 * FLOATS_IN_A_MIB))
+    finder = MemoryAwareBatchSizeFinder(ceiling_bytes)
+    fit(gpu, model, [finder, NaNGuard()], max_steps=3)
+    assert 180 < finder.result.batch_size < 200
+    assert gpu.peak_bytes() <= ceiling_bytes + 12 * MiB
+
+
+def _with_a_wasteful_allocator(machine):
+    simgpu.install(machine, waste=0.3)
+    result = found(SimulatedGPU(), Hungry(weight_mib=10))
+    return result.batch_size, len(result.trials), simgpu.card().ooms, SimulatedGPU().peak_bytes()
+
+
+def test_the_allocators_waste_is_counted(new_machine):
+    ((size, trials, failures, peak_bytes),) = run_ranks(_with_a_wasteful_allocator, new_machine(), ranks=1)
+    assert 0.95 < size / ((0.9 * 512 - 16) / 1.3 - 40) < 1
+    assert (trials <= 6, failures, peak_bytes <= 0.9 * 512 * MiB) == (True, 0, True)
+
+
 def test_a_device_that_does_not_report_memory_keeps_its_batch_size(gpu, machine, monkeypatch):
     monkeypatch.delattr(simgpu.device, "mem_get_info")
     finder, model = MemoryAwareBatchSizeFinder(), Regressor()
     with pytest.warns(UserWarning, match="doesn't report its memory"):
         fit(gpu, model, [finder])
     assert (finder.result, model.batch_size) == (None, 4)
-
-
-def _on_the_cpu():
-    fit(CPU(), Regressor(), max_steps=1)
-    ceiling_bytes = CPU().own_bytes() + 600 * MiB
-    result = found(CPU(), Hungry(), ceiling=ceiling_bytes)
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / ceiling_bytes
-
-
-def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials():
-    ((result, share_of_ceiling),) = run_ranks(_on_the_cpu, ranks=1)
-    assert result.limited_by == "device-memory"
-    assert 0.75 * 600 < result.batch_size < 600
-    assert share_of_ceiling <= 1
-
-
-class Images(Dataset):
-    def __len__(self):
-        return 100_000
-
-    def __getitem__(self, index):
-        return torch.ones(MiB // 4, dtype=torch.uint8), *regression_data(1)[0]
-
-
-def _with_loader_workers(device):
-    class Loaded(Regressor):
-        def on_before_batch_transfer(self, batch, _):
-            return batch[1:]
-
-        def train_dataloader(self):
-            return DataLoader(Images(), batch_size=self.batch_size, num_workers=2, prefetch_factor=4)
-
-    fit(device, Regressor(), max_steps=1)
-    host_ceiling = psutil.Process().memory_full_info().pss + 200 * MiB
-    return found(device, Loaded(), host_ceiling=host_ceiling)
-
-
-def test_the_batches_that_loader_workers_hold_count_against_the_host_ceiling(on_ranks):
-    (result,) = on_ranks(_with_loader_workers, ranks=1)
-    assert result.limited_by == "host-memory"
-    assert 30 < result.batch_size <= 200 / (2 * 4 * 0.25)
 
 
 def _tightest_rank_decides(device):
@@ -239,3 +274,43 @@ def _sharing_a_card():
 def test_ranks_on_one_card_share_its_ceiling(new_machine):
     size, _ = run_ranks(_sharing_a_card, machines=[new_machine()])
     assert 0.85 < 2 * size / (0.9 * 512 - 32) < 1
+
+
+def _with_buckets_and_late_buffers():
+    reduce = simgpu.trainer.SimCollectives.allreduce
+
+    def takes_its_buffers_late(self, tensors, *options):
+        if tensors[0].numel() > 1000:
+            simgpu.device.CONTEXT_BYTES = 76 * MiB
+        return reduce(self, tensors, *options)
+
+    simgpu.trainer.SimCollectives.allreduce = takes_its_buffers_late
+    finder = MemoryAwareBatchSizeFinder()
+    fit(SimulatedGPU(), Hungry(weight_mib=20), [finder], max_steps=3, ranks=2)
+    card = simgpu.card(torch.distributed.get_rank())
+    return finder.result.batch_size, card.peak_reserved + simgpu.device.CONTEXT_BYTES
+
+
+def test_ddps_buckets_and_what_its_collectives_allocate_late_are_counted(new_machine):
+    for size, peak_bytes in run_ranks(_with_buckets_and_late_buffers, machines=[new_machine()]):
+        assert 0.92 < size / (0.9 * 512 - 76 - 6 * 20) < 1
+        assert peak_bytes <= 0.9 * 512 * MiB
+
+
+def _one_rank_has_a_bug():
+    class Buggy(Regressor):
+        def training_step(self, batch, batch_idx):
+            if self.global_rank == 1 and len(batch[0]) > 2:
+                raise ZeroDivisionError
+            return self.loss(batch)
+
+    with pytest.raises(GPUToolsError) as error:
+        fit(CPU(), Buggy(), [MemoryAwareBatchSizeFinder()], ranks=2)
+    return str(error.value)
+
+
+def test_an_error_in_one_ranks_trial_is_raised_on_every_rank():
+    first, second = run_ranks(_one_rank_has_a_bug)
+    assert first == second
+    assert "ZeroDivisionError" in first
+    assert "(on rank 1). A batch of 2 ran" in first

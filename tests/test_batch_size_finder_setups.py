@@ -1,15 +1,20 @@
 """MemoryAwareBatchSizeFinder: wherever the size lives, it is applied, and the search leaves no trace."""
 
+import io
 import random
+import tempfile
+from collections import UserDict
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, TensorDataset, default_collate
 from torchmetrics import MeanMetric
@@ -227,14 +232,142 @@ def test_what_it_cannot_do_is_named_and_nothing_is_changed(model_class, loader, 
     assert (model.batch_size, trainer.callbacks, trainer.optimizers) == (4, callbacks, [])
 
 
+class Collects(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.targets = []
+
+    def training_step(self, batch, batch_idx):
+        self.targets += batch[1].tolist()
+        return self.loss(batch)
+
+
+class Wrapping(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        yield from self.samples
+
+
+class HoldsTheStream(Collects):
+    def setup(self, stage):
+        self.stream = (sample for sample in regression_data(64))
+
+    def train_dataloader(self):
+        return DataLoader(Wrapping(self.stream), self.batch_size)
+
+
+class OwnIterator(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.position == 64:
+            raise StopIteration
+        self.position += 1
+        return regression_data(64)[self.position - 1]
+
+
 @pytest.mark.parametrize(
-    "wrap", [lambda stream: stream, lambda stream: ChainDataset([stream])], ids=["bare", "chained"]
+    ("model_class", "make_loader"),
+    [
+        (Collects, lambda: DataLoader(OneShot(), 4)),
+        (Collects, lambda: DataLoader(OneShot(), 4, num_workers=1)),
+        (Collects, lambda: DataLoader(ChainDataset([OneShot()]), 4)),
+        (Collects, lambda: DataLoader(OwnIterator(), 4)),
+        (HoldsTheStream, lambda: None),
+    ],
+    ids=["bare", "in a worker", "chained", "its own iterator", "held by the module"],
 )
-def test_a_stream_that_can_be_read_once_loses_nothing(wrap):
-    stream = OneShot()
-    with pytest.raises(GPUToolsError, match="can be read only once"):
-        fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder()], DataLoader(wrap(stream), batch_size=4))
-    assert len(list(stream)) == 64
+def test_a_stream_that_can_be_read_once_loses_nothing(model_class, make_loader):
+    model, sizes = model_class(), BatchSizes()
+    fit(CPU(), model, [MemoryAwareBatchSizeFinder(max_batch_size=16), sizes], make_loader())
+    assert (model.targets, sizes.seen) == (regression_data(64).tensors[1].tolist(), [16] * 4)
+
+
+def test_a_stream_that_cannot_be_handed_back_is_refused_unread():
+    class FromOutside(Regressor):
+        def train_dataloader(self):
+            return DataLoader(Wrapping(stream), self.batch_size)
+
+    for stream in (iter(regression_data(64)), io.StringIO("line\n" * 64)):
+        with pytest.raises(GPUToolsError, match="can be read only once"):
+            fit(CPU(), FromOutside(), [MemoryAwareBatchSizeFinder()])
+        assert len(list(stream)) == 64
+
+
+def test_several_loaders_passed_to_fit():
+    class Paired(Regressor):
+        def training_step(self, batch, batch_idx):
+            self.sizes = [len(each[0]) for each in batch.values()]
+            return sum(map(self.loss, batch.values()))
+
+    loaders = {"a": DataLoader(regression_data(64), 4), "b": DataLoader(regression_data(32), 4)}
+    for passed in (loaders, CombinedLoader(loaders, "min_size")):
+        model = Paired()
+        trainer = fit(CPU(), model, [MemoryAwareBatchSizeFinder()], passed)
+        assert (model.sizes, trainer.global_step) == ([32, 32], 2 if passed is loaders else 1)
+    assert (passed.flattened[0].batch_size, loaders["a"].batch_size) == (4, 4)
+    with pytest.raises(GPUToolsError, match="differ in batch size"):
+        fit(CPU(), Paired(), [MemoryAwareBatchSizeFinder()], {**loaders, "c": DataLoader(regression_data(64), 8)})
+
+
+def test_no_size_leaves_batch_norm_a_last_batch_of_one():
+    finder, sizes = MemoryAwareBatchSizeFinder(max_batch_size=16), BatchSizes()
+    fit(CPU(), Regressor(samples=49), [finder, sizes])
+    assert (sizes.seen, finder.result.limited_by) == ([15, 15, 15, 4], "max_batch_size")
+
+
+def test_a_step_that_pops_from_its_batch():
+    class Pops(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.loss((batch.pop("inputs"), batch.pop("targets")))
+
+    def collate(samples):
+        return Encoding(zip(("inputs", "targets"), default_collate(samples), strict=True))
+
+    class Encoding(UserDict):
+        def to(self, *_, **__):
+            return self
+
+    finder = MemoryAwareBatchSizeFinder(max_batch_size=8)
+    fit(CPU(), Pops(), [finder], DataLoader(regression_data(64), 4, collate_fn=collate))
+    assert finder.result.batch_size == 8
+
+
+@pytest.mark.parametrize("disk_is_full", [False, True])
+def test_large_weights_come_back_from_disk_bit_for_bit(monkeypatch, disk_is_full):
+    class Wide(Stateful):
+        def __init__(self, batch_size):
+            super().__init__(batch_size)
+            self.net = nn.Sequential(nn.Linear(8, 400), nn.Linear(400, 400), nn.Linear(400, 1))
+            self.net[1].weight.data = self.net[1].weight.data.t()  # not contiguous
+
+    if disk_is_full:
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    plain, searched = _with_and_without_search(CPU(), Wide)
+    assert searched == plain
+
+
+def test_a_fit_resumed_within_an_epoch_goes_on_from_that_batch(tmp_path):
+    saving = ModelCheckpoint(tmp_path, "saved", every_n_train_steps=3)
+    first = MemoryAwareBatchSizeFinder(max_batch_size=8)
+    fit(CPU(), Regressor(), [first, saving], max_steps=4, enable_checkpointing=True)
+    sizes = BatchSizes()
+    trainer = make_trainer(CPU(), [MemoryAwareBatchSizeFinder(), sizes])
+    trainer.fit(Regressor(), ckpt_path=tmp_path / "saved.ckpt")
+    assert (sizes.seen, trainer.global_step) == ([8] * 5, 8)
+    assert trainer.optimizers[0].state_dict()["state"][0]["step"] == 8
+
+
+def test_state_with_only_the_first_fields_of_its_format_loads():
+    trial = {"batch_size": 8, "peak_bytes": 5, "samples_per_sec": 2.0, "fits": True}
+    finder = MemoryAwareBatchSizeFinder()
+    finder.load_state_dict({"version": 1, "result": {"batch_size": 8, "limited_by": "dataset", "trials": [trial]}})
+    assert (finder.result.batch_size, finder.result.trials[0].epoch_sec) == (8, None)
 
 
 def test_lazy_parameters_are_refused():
@@ -245,17 +378,17 @@ def test_lazy_parameters_are_refused():
 
 
 def test_a_validation_step_that_needs_its_hooks_is_left_out_and_named(said):
-    class Collects(ValidatedRegressor):
+    class Gathers(ValidatedRegressor):
         def on_validation_epoch_start(self):
             self.outputs = []
 
         def validation_step(self, batch, batch_idx):
             self.outputs.append(self.loss(batch))
 
-    model = Collects()
+    model = Gathers()
     fit(CPU(), model, [MemoryAwareBatchSizeFinder(max_batch_size=8)])
     assert (len(model.outputs), model.training) == (2, True)
-    assert sum("validation's memory is not counted" in line for line in said) == 1
+    assert sum("so its memory is not counted" in line for line in said) == 1
 
 
 def _sharded():

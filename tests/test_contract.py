@@ -205,7 +205,7 @@ def test_validate_test_and_predict_leave_no_trace(device):
         trainer.test(model, model.val_dataloader(), verbose=False),
     )
     assert validated == tested
-    assert len(trainer.predict(model, model.val_dataloader())) == 4
+    assert len(trainer.predict(model, model.val_dataloader())) == 2
     assert traces(trainer) == []
 
 

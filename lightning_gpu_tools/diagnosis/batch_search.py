@@ -1,13 +1,14 @@
 """Chooses which batch size to try next, so as to reach the ceiling from below in few trials."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_gpu_tools.diagnosis.allowed_sizes import AllowedSizes
+from lightning_gpu_tools.diagnosis.batch_loads import Loads
 from lightning_gpu_tools.diagnosis.batch_result import FAST_ENOUGH, Limit
-from lightning_gpu_tools.diagnosis.memory_budget import Gauge, MemoryKind, fullest
-from lightning_gpu_tools.diagnosis.memory_forecast import Point, Reach, between, reach
+from lightning_gpu_tools.diagnosis.memory_budget import Gauge, fullest
+from lightning_gpu_tools.diagnosis.memory_forecast import Point, Reach, between
 
 _SMALLEST_GAIN, _SMALLEST_LATE_GAIN = 0.015, 0.03  # not worth another trial
 _USUAL_TRIALS, _MOST_TRIALS = 6, 24
@@ -35,13 +36,10 @@ class Measurement:
 
 
 class LargestSearch:
-    """Add each measurement, and ask for the next size until there is none.
+    """Add each measurement, and ask for the next size until there is none."""
 
-    ``load`` says how heavy the heaviest batch of a size is, where that is known and goes up and down with the size.
-    """
-
-    def __init__(self, allowed: AllowedSizes, load: Callable[[int], float | None] = lambda _: None) -> None:
-        self.allowed, self._load = allowed, load
+    def __init__(self, allowed: AllowedSizes, loads: Loads | None = None) -> None:
+        self.allowed, self._loads = allowed, loads or Loads()
         self.measurements: list[Measurement] = []
 
     @property
@@ -56,34 +54,47 @@ class LargestSearch:
         best, (likely, safe) = fitting[-1].batch_size, self._reach()
         if len(self.measurements) >= _MOST_TRIALS:
             likely = safe = best
-        goal = self._goal(best, likely)
+        goal = self._goal(likely, [each.likely for each in self._load_reaches()])
         if goal is None or not self._is_worth_a_trial(goal):
-            return None
+            return self._long_shot()
         if goal <= safe:
             return self._untried(int(goal))
         if safe < best + 1 and len(self.measurements) == 1:  # a step down gives the slope without the risk
             return self._untried(self.allowed.lowest) or best + 1
-        return max(int(safe), best + 1)
+        return max(int(min(safe, goal)), best + 1)
 
     def limited_by(self) -> Limit:
-        likely, kind = min((each.likely, kind) for each, kind in self._reaches())
-        too_large = self._too_large()
-        if too_large:
+        if too_large := self._too_large():
             return too_large[0].tightest.kind
-        reached = self._fitting()[-1].batch_size >= self.allowed.at_most(math.inf, or_else=0)
-        return self.allowed.bound if reached and likely >= self.allowed.largest else kind
+        largest = self.allowed.at_most(math.inf, or_else=0)
+        if self._fitting()[-1].batch_size >= largest and (
+            largest == self.allowed.largest or self._reach().likely >= self.allowed.largest
+        ):
+            return self.allowed.bound
+        kinds = [gauge.kind for gauge in self._fitting()[-1].gauges]
+        return min(zip(self._forecasts(), kinds, strict=True), key=lambda pair: pair[0][0].likely)[1]
 
     def likely_limit(self) -> float:
         """The size that memory, the data and ``max_batch_size`` would allow, whether or not it has run."""
         return min(self._reach().likely, self.allowed.largest) if self._fitting() else 0
 
-    def _goal(self, best: int, likely: float) -> float | None:
-        goal = self.allowed.at_most(likely)
-        if goal is None or goal == math.inf or likely == math.inf or (load := self._load(best)) is None:
-            return goal
-        while goal is not None and goal > best and (self._load(int(goal)) or 0) > load * likely / best:
+    def _goal(self, size: float, load_limits: list[float]) -> float | None:
+        """The largest allowed size up to this one."""
+        goal, best = self.allowed.at_most(size), self._fitting()[-1].batch_size
+        while goal is not None and best < goal < math.inf and not self._loads.is_within(int(goal), load_limits):
             goal = self.allowed.at_most(min(goal - 1, 0.998 * goal))
         return goal
+
+    def _long_shot(self) -> int | None:
+        """Where sizes lie far apart, one that is predicted to miss by a hair is worth a trial."""
+        candidates = self._candidates()
+        if not candidates or self._too_large() or len(self.measurements) >= _USUAL_TRIALS:
+            return None
+        limits = [each.safe for each in self._load_reaches(hopeful=True)]
+        size = self._goal(self._size_within(limits), limits)
+        return (
+            self._untried(int(size)) if size and size > candidates[-1].batch_size * (1 + _SMALLEST_LATE_GAIN) else None
+        )
 
     def _is_worth_a_trial(self, goal: float) -> bool:
         if not (candidates := self._candidates()):
@@ -107,16 +118,21 @@ class LargestSearch:
         misses = (each for each in self.measurements if not each.fits and each.batch_size > best)
         return sorted(misses, key=lambda each: each.batch_size)
 
-    def _reaches(self) -> list[tuple[Reach, MemoryKind]]:
-        fitting = self._fitting()
-        return [
-            (reach([Point(each.batch_size, each.gauges[position]) for each in fitting]), gauge.kind)
-            for position, gauge in enumerate(fitting[-1].gauges)
-        ]
+    def _forecasts(self, *, hopeful: bool = False) -> list[list[Reach]]:
+        """For each gauge, in each way of reckoning a load."""
+        sizes = [each.batch_size for each in self._fitting()]
+        by_gauge = zip(*(each.gauges for each in self._fitting()), strict=True)
+        return [self._loads.forecast(dict(zip(sizes, each, strict=True)), hopeful=hopeful) for each in by_gauge]
+
+    def _load_reaches(self, *, hopeful: bool = False) -> list[Reach]:
+        by_way = zip(*self._forecasts(hopeful=hopeful), strict=True)
+        return [Reach(min(each.likely for each in way), min(each.safe for each in way)) for way in by_way]
+
+    def _size_within(self, load_limits: Sequence[float]) -> float:
+        return self._loads.size_within(load_limits, self._fitting()[-1].batch_size, self.allowed.largest)
 
     def _reach(self) -> Reach:
-        reaches = [each for each, _ in self._reaches()]
-        forecast = Reach(min(each.likely for each in reaches), min(each.safe for each in reaches))
+        forecast = Reach(*map(self._size_within, zip(*self._load_reaches(), strict=True)))
         if not (too_large := self._too_large()):
             return forecast
         best, over = self._fitting()[-1], too_large[0]

@@ -26,8 +26,23 @@ class Draw(NamedTuple):
     def batch(self, number: int) -> Rows:
         return self.rows[self.starts[number] : self.starts[number + 1] if number + 1 < len(self.starts) else None]
 
+    @property
+    def lengths(self) -> Rows:
+        return np.diff(self.starts, append=len(self.rows))
+
     def totals(self, extents: Extents) -> Extents:
         return np.add.reduceat(extents[self.rows, 0], self.starts)
+
+    def longest(self, extents: Extents) -> Extents:
+        """What each batch pads a sample to, as a share of the most, summed over the dimensions that vary."""
+        columns = extents.T[1:] if extents.shape[1] > 1 else extents.T
+        shares = [np.maximum.reduceat(each[self.rows], self.starts) / (each.max() or 1) for each in columns]
+        return np.sum(shares, axis=0)  # type: ignore[no-any-return]
+
+
+def loads(draw: Draw, extents: Extents) -> tuple[float, float]:
+    """Of the heaviest batch if they are concatenated, and if they are padded."""
+    return float(draw.totals(extents).max()), float((draw.longest(extents) * draw.lengths).max())
 
 
 def in_batches(epochs: list[Rows], batch_size: int) -> Draw:
@@ -38,11 +53,7 @@ def in_batches(epochs: list[Rows], batch_size: int) -> Draw:
 
 def among(draw: Draw, extents: Extents) -> tuple[list[int], int]:
     """The numbers of the batches that are heaviest if concatenated or if padded, and that of an ordinary one."""
-    totals, lengths = draw.totals(extents), np.diff(draw.starts, append=len(draw.rows))
-    columns = extents.T[1:] if extents.shape[1] > 1 else extents.T
-    longest = np.sum(
-        [np.maximum.reduceat(each[draw.rows], draw.starts) / (each.max() or 1) for each in columns], axis=0
-    )
+    totals, lengths, longest = draw.totals(extents), draw.lengths, draw.longest(extents)
     # A cost that grows with the square of the length can make the longest batch the heaviest, though it is short.
     scores = totals, longest * lengths, longest**2 * lengths
     numbers = dict.fromkeys(int(np.lexsort((totals, score))[-1]) for score in scores)

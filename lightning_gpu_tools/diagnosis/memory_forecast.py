@@ -11,14 +11,14 @@ from typing import NamedTuple
 from lightning_gpu_tools.diagnosis.memory_budget import Gauge
 
 _SLACK = 0.004  # of the room, so that a good prediction lands under the ceiling and not on it
-_FIRST_JUMP, _LARGEST_JUMP = 16, 32
-_TRUSTED_JUMP = 3  # further than this, a trial goes only half the way
+_FIRST_JUMP, _LARGEST_JUMP = 16, 64
+_TRUSTED_JUMP = 4  # further than this, a trial goes only half the way
 _APART = 0.8  # sizes closer together than this show more noise than slope
 _MOST_SWELL = 2.0  # more is an allocator's rounding of a small batch
 
 
 class Point(NamedTuple):
-    batch_size: int
+    batch_size: float
     gauge: Gauge
 
 
@@ -29,10 +29,10 @@ class Reach(NamedTuple):
     safe: float
 
 
-def reach(points: Sequence[Point]) -> Reach:
-    """``points`` are under the ceiling, and in order of size."""
+def reach(points: Sequence[Point], *, hopeful: bool = False) -> Reach:
+    """``points`` are under the ceiling, and in order of size. ``hopeful`` errs high, by less than the margin."""
     size, gauge = points[-1]
-    room_bytes = _room_bytes(gauge)
+    room_bytes = gauge.room_bytes + gauge.parts.get("margin", 0) / 4 if hopeful else _room_bytes(gauge)
     # As if all above the floor grew with the square of the batch.
     at_worst = size * min(_FIRST_JUMP, math.sqrt(1 + room_bytes / max(1, gauge.used_bytes - gauge.floor_bytes)))
     if len(points) == 1:
@@ -45,7 +45,7 @@ def reach(points: Sequence[Point]) -> Reach:
     if len(points) == 2:  # which can't show a bend
         safe = min(_size_at(top_bytes, sizes, curve, noise_bytes, all_bend=True) for curve in curves)
     else:
-        safe = max(_TRUSTED_JUMP * size, likely / 2)
+        safe = likely if likely <= _TRUSTED_JUMP * size else likely / 2
     return Reach(likely, min(likely, max(safe, at_worst), _LARGEST_JUMP * size))
 
 
@@ -84,13 +84,13 @@ def _swell(small: Gauge, large: Gauge) -> float:
 def _curves(gauges: Sequence[Gauge]) -> list[list[int]]:
     stretches = [each.demand.by_stretch for each in gauges]
     curves = [[each[name] for each in stretches] for name in stretches[-1] if all(name in each for each in stretches)]
-    if all(curve[-1] < _highest_bytes(gauges[-1]) for curve in curves):  # the step has other stretches at each size
+    if any(each.keys() != stretches[-1].keys() for each in stretches):  # the step's graph changes with the size
         curves.append([_highest_bytes(each) for each in gauges])
     return curves
 
 
 def _size_at(
-    top_bytes: float, sizes: Sequence[int], curve: Sequence[int], noise_bytes: int, *, all_bend: bool = False
+    top_bytes: float, sizes: Sequence[float], curve: Sequence[int], noise_bytes: int, *, all_bend: bool = False
 ) -> float:
     """Where the curve gets that high. ``all_bend`` takes its last rise to be wholly of the square of the size."""
     last_span = sizes[-1] - sizes[-2]

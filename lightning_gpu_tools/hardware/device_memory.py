@@ -85,7 +85,7 @@ class DeviceMemory(Protocol):
 class CardMemory:
     """An accelerator's memory, as its caching allocator takes it."""
 
-    grain_bytes, noise_bytes = 2 * MiB, 16 * 1024
+    grain_bytes, noise_bytes = 2 * MiB, 4 * 1024
 
     @staticmethod
     def is_told_by(accelerator: Accelerator) -> bool:

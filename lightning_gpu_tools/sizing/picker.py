@@ -11,12 +11,14 @@ import numpy as np
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_gpu_tools.diagnosis import heavy_batches
+from lightning_gpu_tools.diagnosis.batch_loads import LoadsAt
 from lightning_gpu_tools.diagnosis.heavy_batches import Draw, Rows
 from lightning_gpu_tools.sizing.scan import Measured
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.loaders import epoch_samples
 
 _MOST_DRAWN, _DRAWING_SEC = 3_000_000, 0.5
+_FIXED_SAMPLERS = (SequentialSampler, DistributedSampler)
 
 
 class Span(NamedTuple):
@@ -36,40 +38,44 @@ class Picked(NamedTuple):
 class Picker:
     """``span_of`` takes a batch size and the batches in an epoch."""
 
-    def __init__(self, measured: Measured, span_of: Callable[[int, int], Span]) -> None:
+    def __init__(self, loader: Any, measured: Measured, span_of: Callable[[int, int], Span]) -> None:
         self._measured, self._span_of = measured, span_of
-        self._foreseen: Any = None  # a sampler whose order is fixed by the epoch
+        self._foreseen = self._foresee(loader)
         self._epochs: list[Rows] = []
 
+    def _foresee(self, loader: Any) -> Any:
+        """The sampler, if the seed and the epoch fix its order, and the run is short enough to draw all of it."""
+        sampler, samples = loader.sampler, epoch_samples(loader)
+        if not samples or not self._measured.is_whole or type(sampler) not in _FIXED_SAMPLERS:
+            return None
+        most_epochs = self._span_of(samples, 1).epochs  # under max_steps, a larger batch means more of them
+        is_short = max(most_epochs, self._span_of(1, samples).epochs) * self._measured.samples <= _MOST_DRAWN
+        return sampler if is_short or not getattr(sampler, "shuffle", False) else None
+
+    @property
+    def loads(self) -> LoadsAt | None:
+        """Where the order is foreseen."""
+        if self._foreseen is None:
+            return None
+        return lambda batch_size: heavy_batches.loads(self._foreseen_draw(batch_size), self._measured.extents)
+
     def pick(self, loader: Any) -> Picked:
-        measured, samples, sampler = self._measured, epoch_samples(loader), loader.sampler
-        if samples is None:
+        measured, samples = self._measured, epoch_samples(loader)
+        is_uniform = type(loader.sampler) in (*_FIXED_SAMPLERS, RandomSampler)
+        if samples is None or (measured.is_whole and not is_uniform):
             return self._among_drawn(loader)
-        size, self._foreseen = min(loader.batch_size, samples), None
-        is_fixed = type(sampler) in (SequentialSampler, DistributedSampler)
-        if is_fixed and measured.is_whole:
-            self._foreseen = sampler
-        if (draw := self._foreseen_draw(size)) is not None:
-            heavy, ordinary = heavy_batches.among(draw, measured.extents)
+        size = min(loader.batch_size, samples)
+        if self._foreseen is not None:
+            heavy, ordinary = heavy_batches.among(draw := self._foreseen_draw(size), measured.extents)
             return Picked([draw.batch(each).tolist() for each in heavy], draw.batch(ordinary).tolist())
-        if not is_fixed and type(sampler) is not RandomSampler and measured.is_whole:
-            return self._among_drawn(loader)
         batches = self._span_of(size, math.ceil(samples / size)).batches
         rows = heavy_batches.under_shuffling(measured.extents, measured.samples, size, batches)
         return Picked([measured.indices[rows[0]].tolist()], measured.indices[rows[1]].tolist())
 
-    def load(self, batch_size: int) -> float | None:
-        """The total of the heaviest batch, where the order is known."""
-        draw = self._foreseen_draw(batch_size)
-        return None if draw is None else float(draw.totals(self._measured.extents).max())
-
-    def _foreseen_draw(self, batch_size: int) -> Draw | None:
-        if (sampler := self._foreseen) is None:
-            return None
-        shuffles = getattr(sampler, "shuffle", False)
-        epochs = self._span_of(batch_size, math.ceil(len(sampler) / batch_size)).epochs if shuffles else 1
-        if shuffles and epochs * self._measured.samples > _MOST_DRAWN:
-            return None
+    def _foreseen_draw(self, batch_size: int) -> Draw:
+        sampler, epochs = self._foreseen, 1
+        if getattr(sampler, "shuffle", False):
+            epochs = self._span_of(batch_size, math.ceil(len(sampler) / batch_size)).epochs
         while len(self._epochs) < epochs:
             twin = copy.copy(sampler)
             twin.epoch = len(self._epochs)

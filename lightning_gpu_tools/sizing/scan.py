@@ -3,7 +3,7 @@
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ def given_sizes(sample_sizes: SampleSizes, dataset: Any, *, required: bool) -> M
 
 
 def checked_sizes(sizes: Any) -> Extents:
+    if isinstance(sizes, Mapping | Set):
+        raise ValueError("it must give the sizes in the order of the samples.")
     values = np.asarray(sizes.tolist() if hasattr(sizes, "tolist") else list(sizes), dtype=np.float64)
     if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
         raise ValueError("it must give one number of at least 0 for each sample.")

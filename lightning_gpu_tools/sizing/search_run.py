@@ -44,7 +44,7 @@ class SearchRun:
             with ExitStack() as stack:
                 self._prepare(stack)
                 search_class = FastestSearch if self._settings.objective == "fastest" else LargestSearch
-                self._search = search_class(self._allowed, self._sandbox.sources[0].load)
+                self._search = search_class(self._allowed, self._sandbox.sources[0].loads)
                 trials = Trials(self._member, self._settings, self._sandbox, memory)
                 # Each rank knows its own heaviest batches, so they may want different sizes.
                 while None not in (sizes := self._exchange.all_gather(self._search.next_size())):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_gpu_tools.diagnosis.batch_loads import Loads
 from lightning_gpu_tools.diagnosis.loader_cost import LoaderCost, pinned_bytes
 from lightning_gpu_tools.figures import format_count
 from lightning_gpu_tools.hardware import host_memory
@@ -65,7 +66,7 @@ class Source:
         self._measured = measured = measured or self._scan(loader)
         if measured is None:
             return
-        self._picker = Picker(measured, self._span_of) if measured.varies else None
+        self._picker = Picker(loader, measured, self._span_of) if measured.varies else None
         if not measured.is_whole:
             part = f"{format_count(len(measured.indices))} of the {format_count(samples)} {self._title} samples"
             self._note_partial(part, np.ptp(measured.extents[:, 0]) > 0.01 * measured.extents[:, 0].max())
@@ -85,8 +86,9 @@ class Source:
         finding = "they differ in size, so a heavier batch may come" if varies else "those have one size"
         self.doubt = f"The scan was partial: it measured {part}, and {finding}."
 
-    def load(self, batch_size: int) -> float | None:
-        return self._picker.load(batch_size) if self._picker else None
+    @property
+    def loads(self) -> Loads:
+        return Loads(self._picker.loads if self._picker else None)
 
     def fetch(self, loader: Any) -> Fetched:
         return self._fetch_by_index(loader) if loaders.is_indexed(loader) else self._read_stream(loader)

@@ -1,6 +1,8 @@
 """Runs the steps of a trial as the run will, and marks where each stretch of a step ends."""
 
 import copy
+import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -21,6 +23,8 @@ from lightning_gpu_tools.trainer.rehearsal import Rehearsal
 from lightning_gpu_tools.trainer.session import Member
 
 EndStretch = Callable[[str], None]
+
+_BACKWARD_STRETCHES = 48
 
 
 class Timing(NamedTuple):
@@ -123,25 +127,28 @@ class Steps:
 
 
 class _InStretches:
-    """Wraps backward passes. As the batch grows their peak moves to the start, so that is cut finest."""
+    """Wraps backward passes, whose peak moves from the end to the start as the batch grows."""
 
     def __init__(self, end_stretch: EndStretch) -> None:
-        self._end_stretch, self._passes, self._nodes = end_stretch, 0, 0
+        self._end_stretch, self._passes = end_stretch, 0
 
     def __call__(self, backward: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._passes, self._nodes = self._passes + 1, 0
+        self._passes += 1
         self._end_stretch(f"forward {self._passes}")
-        with ExitStack() as hooks:
-            for node in _graph_of(loss):
-                hooks.enter_context(node.register_prehook(self._count_node))
-            result = backward(loss, *args, **kwargs)
-        self._end_stretch(f"backward {self._passes}")
-        return result
+        nodes, done = _graph_of(loss), itertools.count()
+        total, stride = len(nodes), math.ceil(len(nodes) / _BACKWARD_STRETCHES)
 
-    def _count_node(self, _: Any) -> None:
-        self._nodes += 1
-        if self._nodes.bit_count() == 1:
-            self._end_stretch(f"backward {self._passes} to node {self._nodes}")
+        def before_node(_: Any) -> None:
+            number = next(done)
+            if number % stride == 0 or number.bit_count() == 1:  # the loss's own nodes are the heaviest
+                self._end_stretch(f"{self._passes}: {number}/{total}")
+
+        with ExitStack() as hooks:
+            while nodes:
+                hooks.enter_context(nodes.pop().register_prehook(before_node))
+            result = backward(loss, *args, **kwargs)
+        self._end_stretch(f"{self._passes}: all of {total}")
+        return result
 
 
 def _graph_of(loss: Tensor) -> set[Any]:

@@ -1,0 +1,117 @@
+"""The finder beside Lightning's, against the true limit, on the simulated GPU of the tests. No figure is of hardware.
+
+The card has 512 MiB, its allocator wastes 5%, and the ceiling is 90% of it. A neighbour holds 54% of the card. A fit
+is two shuffled epochs with validation, from one seed. The true limit is the largest size at which that whole fit stays
+under the ceiling: real fits bisect it, and then go on upwards in steps of 1% until five in a row are over, since
+shuffling can favour a size. Lightning's finder has no ceiling to aim for, so its result may be above 100%.
+"""
+
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.tuner import Tuner
+
+from benchmarks import common
+from benchmarks.finder_models import MODELS, Workload
+from lightning_gpu_tools import MemoryAwareBatchSizeFinder
+from lightning_gpu_tools.sizes import MiB
+from tests import simgpu
+from tests.devices import SimulatedGPU
+
+CARD_BYTES, WASTE, CEILING, NEIGHBOUR_BYTES = 512 * MiB, 0.05, 0.9, 278 * MiB
+FEWEST_SHARE, MOST_SIZES = 0.95, 6
+
+
+class OverCeiling(Exception):
+    pass
+
+
+class StopsAtCeiling(Callback):
+    def on_train_batch_end(self, *_: Any) -> None:
+        if share_of_ceiling() > 1:
+            raise OverCeiling
+
+    on_train_end = on_train_batch_end
+
+
+def share_of_ceiling() -> float:
+    return SimulatedGPU().peak_bytes() / (CEILING * CARD_BYTES)
+
+
+def new_trainer(*callbacks: Callback) -> Trainer:
+    options = {"max_epochs": 2, "logger": False, "default_root_dir": tempfile.mkdtemp(), "callbacks": list(callbacks)}
+    return common.quiet_trainer(**simgpu.trainer_args(), **options)
+
+
+def completes(trainer: Trainer, model: Workload) -> bool:
+    torch.manual_seed(1)
+    with suppress(OverCeiling, torch.OutOfMemoryError):
+        trainer.fit(model)
+        return True
+    return False
+
+
+def fits(name: str, size: int) -> bool:
+    return completes(new_trainer(StopsAtCeiling()), MODELS[name](size))
+
+
+def search_and_fit(name: str, mode: str) -> tuple[int, int, int, float | None]:
+    """The size, the sizes tried, the failed allocations, and the fit's peak as a share of the ceiling."""
+    model, finder, tried = MODELS[name](), MemoryAwareBatchSizeFinder(CEILING), set()
+    model.register_forward_pre_hook(lambda module, _: tried.add(module.batch_size))
+    trainer = new_trainer(*[finder] * (mode == "ours"))
+    if mode != "ours":
+        Tuner(trainer).scale_batch_size(model, mode=mode)
+        simgpu.device.empty_cache()
+        simgpu.device.reset_peak_memory_stats(0)
+    sizes_tried = len(tried)
+    share = share_of_ceiling() if completes(trainer, model) else None
+    return model.batch_size, sizes_tried or len(tried), simgpu.card().ooms, share
+
+
+def on_new_card(neighbour_bytes: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        machine = simgpu.Machine.create(tempfile.mkdtemp(), 1, CARD_BYTES)
+        if neighbour_bytes:
+            machine.occupy(0, 4242, neighbour_bytes)
+        simgpu.install(machine, waste=WASTE)
+        try:
+            return function(*arguments)
+        finally:
+            simgpu.device.stop()
+
+
+def in_new_process(*arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, common.processes()) as pool:
+        return pool.submit(on_new_card, *arguments).result()
+
+
+def main() -> None:
+    print(f"Simulated GPU on {common.describe_machine('cpu')}")
+    print(
+        f"{'':23}{'true limit':>11}{'finder':>11}{'batch':>7}{'of limit':>10}{'sizes':>7}{'failed':>8}{'fit peak':>10}"
+    )
+    for name in MODELS:
+        for neighbour_bytes in (0, NEIGHBOUR_BYTES):
+            rows = {
+                mode: in_new_process(neighbour_bytes, search_and_fit, name, mode)
+                for mode in ("ours", "power", "binsearch")
+            }
+            limit = common.true_limit(lambda size: in_new_process(neighbour_bytes, fits, name, size), rows["ours"][0])  # noqa: B023
+            for mode, (size, sizes, failed, share) in rows.items():
+                met = size >= FEWEST_SHARE * limit and sizes <= MOST_SIZES and not failed and (share or 2) <= 1
+                print(
+                    f"{name:13}{'neighbour' if neighbour_bytes else 'alone':10}{limit:>11}{mode:>11}{size:>7}"
+                    f"{size / limit:>10.1%}{sizes:>7}{failed:>8}{'OOM' if share is None else f'{share:.1%}':>10}"
+                    f"{'  target missed' if mode == 'ours' and not met else ''}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

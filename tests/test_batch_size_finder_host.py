@@ -1,0 +1,193 @@
+"""MemoryAwareBatchSizeFinder and the host's memory: a CPU's own, loader workers, pinned memory and /dev/shm."""
+
+import re
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_gpu_tools import BatchDoesNotFitError, MemoryAwareBatchSizeFinder
+from lightning_gpu_tools.diagnosis.loader_cost import LoaderCost, pinned_bytes
+from lightning_gpu_tools.diagnosis.readings import Capacity
+from lightning_gpu_tools.hardware import host_memory
+from tests.devices import CPU, SimulatedGPU
+from tests.hungry import Hungry, found
+from tests.ranks import run_ranks
+from tests.support import MiB, Regressor, fit, regression_data
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells shared pages apart")
+
+
+def highest_resident_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def cpu_ceiling(room_mib):
+    fit(CPU(), Regressor(), max_steps=1)
+    return CPU().own_bytes() + room_mib * MiB
+
+
+def _on_the_cpu(weight_mib):
+    ceiling_bytes = cpu_ceiling(600)
+    return found(CPU(), Hungry(weight_mib=weight_mib), ceiling=ceiling_bytes), highest_resident_bytes() / ceiling_bytes
+
+
+@pytest.mark.parametrize("weight_mib", [0, 80])
+def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weight_mib):
+    ((result, share_of_ceiling),) = run_ranks(_on_the_cpu, weight_mib, ranks=1)
+    assert result.limited_by == "device-memory"
+    assert 0.8 < result.batch_size / (600 - 4 * weight_mib) < 1  # the search's copy of the weights takes no room
+    assert share_of_ceiling <= 1
+
+
+def _off_a_cliff():
+    class Cliff(Hungry):
+        def step_mib(self, samples):
+            return 1 if samples <= 20 else 3000
+
+    ceiling_bytes, limits = cpu_ceiling(300), resource.getrlimit(resource.RLIMIT_DATA)
+    result = found(CPU(), Cliff(), ceiling=ceiling_bytes)
+    return (
+        result.batch_size,
+        highest_resident_bytes() <= ceiling_bytes,
+        resource.getrlimit(resource.RLIMIT_DATA) == limits,
+    )
+
+
+def test_on_the_cpu_a_need_that_nothing_foretold_fails_before_it_is_resident():
+    assert run_ranks(_off_a_cliff, ranks=1) == [(20, True, True)]
+
+
+class Images(Dataset):
+    def __init__(self, image_mib=0.25, decoding_mib=0):
+        self.image_bytes, self.decoding_bytes = int(image_mib * MiB), decoding_mib * MiB
+        self.labelled = regression_data(1)[0]
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, index):
+        torch.ones(self.decoding_bytes, dtype=torch.uint8)
+        return torch.ones(self.image_bytes, dtype=torch.uint8), *self.labelled
+
+
+class Loaded(Regressor):
+    def __init__(self, data=None, **options):
+        super().__init__()
+        self.data, self.options = data or Images(), options
+
+    def on_before_batch_transfer(self, batch, _):
+        return batch[1:]
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size, **self.options)
+
+
+def _a_huge_smallest_batch():
+    host_memory.ram_capacity = lambda: Capacity(4096 * MiB, 1024 * MiB)
+    before_bytes = highest_resident_bytes()
+    with pytest.raises(BatchDoesNotFitError, match="A batch of 2,000 does not fit"):
+        fit(CPU(), Loaded(Images(1)), [MemoryAwareBatchSizeFinder(1.0, 1.0, min_batch_size=2000, scan_sec=0.1)])
+    return highest_resident_bytes() - before_bytes
+
+
+def test_on_the_cpu_a_first_batch_that_is_larger_than_the_ram_is_not_fetched():
+    assert run_ranks(_a_huge_smallest_batch, ranks=1)[0] < 300 * MiB
+
+
+def job_bytes():
+    """By the kernel's books: private pages, and each file in /dev/shm that the job holds open, mapped or not."""
+    private_kib, files = 0, {}
+    for process in (psutil.Process(), *psutil.Process().children()):
+        rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        private_kib += int(re.search(r"Pss_Anon: +(\d+)", rollup)[1])
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(OSError):
+                if str(link.readlink()).startswith("/dev/shm/"):
+                    files[link.stat().st_ino] = link.stat().st_size
+    return private_kib * 1024 + sum(files.values())
+
+
+def _job_against_its_ceiling(room_mib, data, options, ranks=1):
+    class Slow(Loaded):
+        def training_step(self, batch, batch_idx):
+            if self.trainer.callbacks:  # the fit, in which the workers get time to fill their queues
+                time.sleep(0.4)
+                peaks.append(job_bytes())
+            return self.loss(batch)
+
+    peaks, device = [], SimulatedGPU()
+    fit(device, Regressor(), max_steps=1, ranks=ranks)
+    own_bytes, before_bytes = host_memory.proportional_bytes(psutil.Process()), job_bytes()
+    finder = MemoryAwareBatchSizeFinder(host_ceiling=ranks * own_bytes + room_mib * MiB, scan_sec=0.1)
+    fit(device, Slow(data, **options), [finder], max_steps=3, ranks=ranks)
+    return finder.result, (max(peaks) - before_bytes) / MiB
+
+
+def test_the_job_stays_under_the_host_ceiling_with_its_workers_queues_full(new_machine):
+    options = {"num_workers": 2, "prefetch_factor": 4}
+    ((result, taken_mib),) = run_ranks(_job_against_its_ceiling, 400, None, options, ranks=1, machines=[new_machine()])
+    assert result.limited_by == "host-memory"
+    assert 0.6 < result.batch_size * 0.25 * (2 * 4 + 1) / 400 < 1
+    assert 300 < taken_mib <= 400
+
+
+def test_what_a_worker_takes_to_make_a_sample_is_counted(new_machine):
+    data, options = Images(decoding_mib=100), {"num_workers": 2, "prefetch_factor": 4}
+    with pytest.raises(AssertionError, match=r"loader workers and their batches 2\d\d MiB.*num_workers"):
+        run_ranks(_job_against_its_ceiling, 150, data, options, ranks=1, machines=[new_machine()])
+
+
+def test_all_ranks_of_a_node_share_the_host_ceiling(new_machine):
+    options = {"num_workers": 1, "prefetch_factor": 8}
+    (result, _), _ = run_ranks(_job_against_its_ceiling, 600, None, options, 2, machines=[new_machine()])
+    assert result.limited_by == "host-memory"
+    assert 0.5 < 2 * result.batch_size * 0.25 * (8 + 1) / 600 < 1
+
+
+def _with_shared_memory_of(size_mib, **arguments):
+    host_memory.shared_memory_capacity = lambda: Capacity(size_mib * MiB, size_mib * MiB)
+    finder = MemoryAwareBatchSizeFinder(scan_sec=0, **arguments)
+    fit(CPU(), Loaded(num_workers=2), [finder], max_steps=1)
+    return finder.result
+
+
+def test_dockers_64_mib_of_shared_memory_bound_the_batch():
+    (result,) = run_ranks(_with_shared_memory_of, 64, ranks=1)
+    assert result.limited_by == "host-memory"
+    assert 0.95 < result.batch_size * 0.25 * (2 * 2 + 1) / (0.9 * 64) <= 1
+
+
+def test_shared_memory_that_is_too_small_for_any_batch_is_named():
+    with pytest.raises(AssertionError, match=r"of /dev/shm.*--shm-size"):
+        run_ranks(_with_shared_memory_of, 1, ranks=1)
+
+
+def test_pinned_batches_count_at_the_power_of_two_that_torch_rounds_them_to():
+    assert pinned_bytes([33 * MiB, 4 * MiB, 0]) == 68 * MiB
+    plain = LoaderCost(4, 2, 33 * MiB, 0, 50 * MiB, 0.0, None)
+    pinned = plain._replace(pinned_bytes=64 * MiB)
+    assert (plain.ram_bytes, plain.shared_bytes) == ((4 * 50 + 9 * 33) * MiB, 9 * 33 * MiB)
+    assert (pinned.ram_bytes, pinned.shared_bytes) == ((4 * 50 + 5 * 33 + 10 * 64) * MiB, 9 * 33 * MiB)
+
+
+def _pinned_and_not():
+    fit(SimulatedGPU(), Regressor(), max_steps=1)
+    sizes = []
+    for pins in (False, True):
+        host_ceiling = host_memory.proportional_bytes(psutil.Process()) + 200 * MiB
+        finder = MemoryAwareBatchSizeFinder(host_ceiling=host_ceiling, scan_sec=0)
+        fit(SimulatedGPU(), Loaded(pin_memory=pins), [finder], max_steps=1)
+        sizes.append(finder.result.batch_size)
+    return sizes
+
+
+def test_pinned_memory_counts_against_the_host_ceiling(new_machine):
+    ((plain, pinned),) = run_ranks(_pinned_and_not, ranks=1, machines=[new_machine()])
+    assert 0.25 * plain < pinned < 0.55 * plain
