@@ -19,7 +19,7 @@ from lightning_gpu_tools.hardware import host_memory
 from tests.devices import CPU, SimulatedGPU
 from tests.hungry import Hungry, found
 from tests.ranks import run_ranks
-from tests.support import MiB, Regressor, fit, regression_data
+from tests.support import AtBatch, MiB, Regressor, fit, regression_data
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells shared pages apart")
 
@@ -44,6 +44,25 @@ def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weigh
     assert result.limited_by == "device-memory"
     assert 0.8 < result.batch_size / (600 - 4 * weight_mib) < 1  # the search's copy of the weights takes no room
     assert share_of_ceiling <= 1
+
+
+def _with_a_heap_that_keeps_what_is_freed():
+    class Leaves(Hungry):
+        def training_step(self, batch, batch_idx):
+            # Too small for a mapping of their own, and each beside one that stays.
+            blocks = [(b"1" * 100_000, self.pins.append(b"1" * (2000 + batch_idx))) for _ in range(500)]
+            del blocks
+            return super().training_step(batch, batch_idx)
+
+    model, resident_bytes = Leaves(), []
+    model.pins = []
+    notes = [AtBatch(index, lambda _: resident_bytes.append(CPU().own_bytes())) for index in (1, 2)]
+    fit(CPU(), model, [MemoryAwareBatchSizeFinder(cpu_ceiling(200)), *notes], max_steps=3)
+    return resident_bytes[0] - resident_bytes[1]
+
+
+def test_at_the_cpus_ceiling_freed_pages_are_returned_as_training_goes_on():
+    assert run_ranks(_with_a_heap_that_keeps_what_is_freed, ranks=1)[0] > 30 * MiB
 
 
 def _off_a_cliff():

@@ -145,3 +145,12 @@ def test_sizes_in_yaml(parse, typed, ceiling):
 def test_an_ambiguous_size_in_yaml_says_what_to_write(parse):
     with pytest.raises(ValueError, match='Write "90GiB" for a size, or "90%"'):
         finder_from_yaml(parse, "90")
+
+
+@pytest.mark.parametrize(("typed", "sizes"), [("lengths", "lengths"), ("[3, 5.5]", [3, 5.5]), ("builtins.list", list)])
+def test_the_finders_goals_and_sample_sizes_from_the_command_line(parse, typed, sizes):
+    given = {"objective": "Fastest", "global_batch_size": "256", "scan_sec": "0", "sample_sizes": typed}
+    options = (f"--trainer.callbacks.{name}={value}" for name, value in given.items())
+    finder = parse("--trainer.callbacks+=MemoryAwareBatchSizeFinder", *options)["MemoryAwareBatchSizeFinder"]
+    assert (finder.objective, finder.global_batch_size, finder.scan_sec) == ("fastest", 256, 0)
+    assert (list(finder.sample_sizes) if isinstance(sizes, list) else finder.sample_sizes) == sizes

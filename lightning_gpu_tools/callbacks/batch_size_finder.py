@@ -51,7 +51,7 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
         global_batch_size: int | None = None,
         batch_arg_name: str = "batch_size",
         *,
-        sample_sizes: Sequence[float] | str | Callable[[Any], Any] | None = None,
+        sample_sizes: Sequence[float] | Callable[[Any], Any] | str | None = None,
         scan_sec: float = 15.0,
     ) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from lightning_gpu_tools.diagnosis.batch_result import BatchSizeResult
 from lightning_gpu_tools.diagnosis.does_not_fit import does_not_fit
 from lightning_gpu_tools.diagnosis.memory_budget import fullest
 from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
+from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.device_memory import CardMemory, DeviceMemory, Peak, is_out_of_memory
 from lightning_gpu_tools.hardware.resident_memory import ResidentMemory
 from lightning_gpu_tools.sizing.global_batch import GlobalBatch
@@ -34,6 +35,7 @@ class Finder(Member):
         self._settings, self._begun = settings, False
         self._stage = internals.current_stage(self.trainer)
         self._global_batch: GlobalBatch | None = None
+        self._trims_heap = False
 
     @property
     def _results(self) -> dict[str, Any]:
@@ -133,6 +135,7 @@ class Finder(Member):
             return
         self._keep(self._with_accumulation_set(result))
         setting.apply(result.batch_size)
+        self._trims_heap = self.session.accelerator.is_cpu and result.limited_by in ("device-memory", "host-memory")
         if internals.drop_training_loader(self.trainer):
             notices.warn(
                 f"{self.name}: the training loader was built before the batch size was set, and is built again. "
@@ -182,6 +185,11 @@ class Finder(Member):
     def _keep_size(self, reason: str) -> None:
         if self.trainer.is_global_zero:
             notices.warn(f"{self.name} leaves the batch size of {self._stage}() as it is. {reason}")
+
+    def after_batch(self) -> None:
+        # Left alone, malloc's heap keeps more and more of what steps have freed. A trial saw only a few steps of that.
+        if self._trims_heap and self.trainer.fit_loop.epoch_loop.total_batch_idx % 2:
+            host_memory.return_freed_memory()
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
         return {"batch_size/chosen": self._results["fit"]["batch_size"]} if "fit" in self._results else {}
