@@ -1,5 +1,6 @@
 """MemoryAwareBatchSizeFinder: the largest or the fastest batch that stays under a memory ceiling."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,6 +100,13 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
 def _checked_sample_sizes(value: Any) -> SampleSizes | None:
     if value is None or callable(value):
         return value  # type: ignore[no-any-return]
+    if isinstance(value, str) and "." in value:  # LightningCLI leaves a function's path as text, since text is allowed
+        try:
+            return _checked_sample_sizes(pkgutil.resolve_name(value.strip()))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise arguments.refusal(
+                "sample_sizes", value, "an attribute's name, or a function's import path"
+            ) from error
     if isinstance(value, str) and value.strip():
         return value.strip()
     try:

@@ -71,8 +71,8 @@ class LargestSearch:
             largest == self.allowed.largest or self._reach().likely >= self.allowed.largest
         ):
             return self.allowed.bound
-        kinds = [gauge.kind for gauge in self._fitting()[-1].gauges]
-        return min(zip(self._forecasts(), kinds, strict=True), key=lambda pair: pair[0][0].likely)[1]
+        sizes = [self._size_within([way.likely for way in ways]) for ways in self._forecasts()]
+        return self._fitting()[-1].gauges[sizes.index(min(sizes))].kind
 
     def likely_limit(self) -> float:
         """The size that memory, the data and ``max_batch_size`` would allow, whether or not it has run."""
@@ -92,9 +92,8 @@ class LargestSearch:
             return None
         limits = [each.safe for each in self._load_reaches(hopeful=True)]
         size = self._goal(self._size_within(limits), limits)
-        return (
-            self._untried(int(size)) if size and size > candidates[-1].batch_size * (1 + _SMALLEST_LATE_GAIN) else None
-        )
+        is_far = size is not None and size > candidates[-1].batch_size * (1 + _SMALLEST_LATE_GAIN)
+        return self._untried(int(size)) if size and is_far else None
 
     def _is_worth_a_trial(self, goal: float) -> bool:
         if not (candidates := self._candidates()):

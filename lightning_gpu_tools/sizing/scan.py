@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from lightning_gpu_tools.diagnosis.heavy_batches import Extents, Rows
@@ -116,7 +117,7 @@ def _has_one_size(loader: Any) -> bool:
     dataset = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return type(dataset) is TensorDataset and not Measuring(loader.collate_fn).collates
+    return type(dataset) in (TensorDataset, Tensor, range) and not Measuring(loader.collate_fn).collates
 
 
 class _SpreadOrder:
