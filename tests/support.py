@@ -121,6 +121,14 @@ class AtBatch(Callback):
             self.action(trainer)
 
 
+class BatchSizes(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.seen.append(len(batch[0]))
+
+
 def make_trainer(device, callbacks=(), *, ranks=1, **kwargs):
     defaults = {
         "logger": Recorder(),

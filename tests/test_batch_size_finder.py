@@ -314,3 +314,32 @@ def test_an_error_in_one_ranks_trial_is_raised_on_every_rank():
     assert first == second
     assert "ZeroDivisionError" in first
     assert "(on rank 1). A batch of 2 ran" in first
+
+
+def test_autotuning_stays_on_and_its_brief_workspaces_do_not_count(gpu, machine, monkeypatch):
+    class Autotunes(Hungry):
+        def training_step(self, batch, batch_idx):
+            if torch.backends.cudnn.benchmark and len(batch[0]) not in tuned:
+                tuned.add(len(batch[0]))
+                self.take(290)
+            return super().training_step(batch, batch_idx)
+
+    tuned, finder = set(), MemoryAwareBatchSizeFinder(with_room(gpu, 300))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    fit(gpu, Autotunes(), [finder], max_steps=1)
+    assert tuned == {trial.batch_size for trial in finder.result.trials}
+    assert finder.result.trials[0].peak_bytes < 30 * MiB < 280 * MiB < finder.result.batch_size * MiB
+
+
+def test_an_error_that_may_mean_memory_is_believed_once_a_smaller_batch_has_run():
+    class NoEngine(Regressor):
+        def training_step(self, batch, batch_idx):
+            if len(batch[0]) > self.most:
+                raise RuntimeError("GET was unable to find an engine to execute this computation")
+            return self.loss(batch)
+
+    NoEngine.most = 20
+    assert found(CPU(), NoEngine(samples=240), max_batch_size=40).batch_size == 20
+    NoEngine.most = 0
+    with pytest.raises(GPUToolsError, match="unable to find an engine"):
+        found(CPU(), NoEngine())

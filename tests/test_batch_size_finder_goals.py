@@ -132,16 +132,26 @@ class Manual(Regressor):
         self.optimizers().step()
 
 
+class Halves(Regressor):
+    def train_dataloader(self):
+        return DataLoader(regression_data(64), self.batch_size // 2)
+
+
 def test_what_else_rules_a_global_batch_out_is_named():
     assert "no batch size from 4 to 6" in _refusal(Regressor(), 14, min_batch_size=4, max_batch_size=6)
+    assert "at batch_size=2 the loader's batch size is 1" in _refusal(Halves(), 16)
     assert "an epoch has 64 samples" in _refusal(Regressor(), 128)
     assert "both set the accumulation" in _refusal(Regressor(), 16, [GradientAccumulationScheduler({0: 2})])
     assert "Pass global_batch_size=8, and update every 2 batches" in _refusal(Manual(), 16, max_batch_size=8)
 
 
 def test_manual_optimization_gets_a_global_batch_that_needs_no_accumulation():
-    model = Manual()
-    fit(CPU(), model, [MemoryAwareBatchSizeFinder(global_batch_size=16)])
+    class Levels(Manual):
+        def on_train_batch_start(self, batch, batch_idx):
+            time.sleep(0.002 * len(batch[0]) ** 1.2)
+
+    model = Levels()
+    fit(CPU(), model, [MemoryAwareBatchSizeFinder(objective="fastest", global_batch_size=16)])
     assert model.batch_size == 16
 
 

@@ -1,6 +1,7 @@
 """MemoryAwareBatchSizeFinder where samples differ in size: the fit meets no batch heavier than the trials'."""
 
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -8,12 +9,12 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Subset, WeightedRandomSampler
 
 from lightning_gpu_tools import GPUToolsError, GPUToolsWarning, MemoryAwareBatchSizeFinder
 from lightning_gpu_tools.diagnosis import heavy_batches
 from lightning_gpu_tools.trainer.sample_extents import SIZE, extents
-from tests.devices import SimulatedGPU
+from tests.devices import CPU, SimulatedGPU
 from tests.hungry import with_room
 from tests.ranks import run_ranks
 from tests.support import MiB, fit, lines_with
@@ -257,3 +258,48 @@ class Picture:
 )
 def test_the_size_of_each_kind_of_sample(sample, size_bytes):
     assert extents(sample)[SIZE] == size_bytes
+
+
+def _with_a_collective_in_the_step():
+    class Gathers(Reader):
+        def training_step(self, batch):
+            self.all_gather(self.weight.detach())
+            return super().training_step(batch)
+
+    finder = MemoryAwareBatchSizeFinder(max_batch_size=40)
+    fit(CPU(), Gathers(Texts(skewed(400)), padded, 0, shuffle=True), [finder], ranks=2, max_epochs=2)
+    return finder.result.batch_size
+
+
+def test_ranks_with_different_numbers_of_heavy_batches_stay_in_step():
+    assert run_ranks(_with_a_collective_in_the_step) == [40, 40]
+
+
+def test_workers_that_hand_over_out_of_order_do_not_confuse_the_scan(gpu):
+    class Uneven(Texts):
+        def __getitem__(self, index):
+            time.sleep(0.05 if index == 0 else 0)
+            return super().__getitem__(index)
+
+    model = Reader(Uneven(one_long(300, 0)), padded, 0.03, num_workers=2, in_order=False)
+    assert 95 <= fitted(gpu, model).batch_size <= 100
+
+
+def test_a_batch_that_is_larger_than_a_dataset_drawn_with_replacement(gpu):
+    sampler = RandomSampler(range(40), replacement=True, num_samples=2000)
+    assert fitted(gpu, Reader(Texts(skewed(40)), torch.cat, 0.05, sampler=sampler)).batch_size > 200
+
+
+def test_large_samples_are_scanned_one_at_a_time():
+    def collate(texts):
+        most_alive.append(sum(each() is not None for each in made))
+        return padded(texts)
+
+    class Volumes(Texts):
+        def __getitem__(self, index):
+            made.append(weakref.ref(volume := super().__getitem__(index)))
+            return volume
+
+    made, most_alive = [], []
+    fit(CPU(), Reader(Volumes([MiB] * 30), collate, 0), [MemoryAwareBatchSizeFinder(max_batch_size=2)], max_steps=1)
+    assert max(most_alive) == 2

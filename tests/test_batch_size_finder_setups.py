@@ -1,36 +1,27 @@
 """MemoryAwareBatchSizeFinder: wherever the size lives, it is applied, and the search leaves no trace."""
 
-import io
+import itertools
 import random
 import tempfile
-from collections import UserDict
+from collections import Counter, UserDict
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
-from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, TensorDataset, default_collate
 from torchmetrics import MeanMetric
 
 from lightning_gpu_tools import GPUToolsError, MemoryAwareBatchSizeFinder
 from tests.devices import CPU
 from tests.ranks import run_ranks
-from tests.support import Regressor, ValidatedRegressor, fit, make_trainer, regression_data, training_state
-
-
-class BatchSizes(Callback):
-    def __init__(self):
-        self.seen = []
-
-    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        self.seen.append(len(batch[0]))
+from tests.support import BatchSizes, Regressor, ValidatedRegressor, fit, make_trainer, regression_data, training_state
 
 
 class Data(LightningDataModule):
@@ -202,14 +193,6 @@ class FetchesItself(Regressor):
         return self.loss(next(dataloader_iter)[0])
 
 
-class OneShot(IterableDataset):
-    def __init__(self):
-        self.samples = iter(regression_data(64))
-
-    def __iter__(self):
-        return self.samples
-
-
 @pytest.mark.parametrize(
     ("model_class", "loader", "arguments", "message"),
     [
@@ -230,95 +213,6 @@ def test_what_it_cannot_do_is_named_and_nothing_is_changed(model_class, loader, 
         trainer.fit(model, loader)
     torch.testing.assert_close(model.state_dict(), Regressor().state_dict(), rtol=0, atol=0)
     assert (model.batch_size, trainer.callbacks, trainer.optimizers) == (4, callbacks, [])
-
-
-class Collects(Regressor):
-    def __init__(self):
-        super().__init__()
-        self.targets = []
-
-    def training_step(self, batch, batch_idx):
-        self.targets += batch[1].tolist()
-        return self.loss(batch)
-
-
-class Wrapping(IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        yield from self.samples
-
-
-class HoldsTheStream(Collects):
-    def setup(self, stage):
-        self.stream = (sample for sample in regression_data(64))
-
-    def train_dataloader(self):
-        return DataLoader(Wrapping(self.stream), self.batch_size)
-
-
-class OwnIterator(IterableDataset):
-    position = 0
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        if self.position == 64:
-            raise StopIteration
-        self.position += 1
-        return regression_data(64)[self.position - 1]
-
-
-@pytest.mark.parametrize(
-    ("model_class", "make_loader"),
-    [
-        (Collects, lambda: DataLoader(OneShot(), 4)),
-        (Collects, lambda: DataLoader(OneShot(), 4, num_workers=1)),
-        (Collects, lambda: DataLoader(ChainDataset([OneShot()]), 4)),
-        (Collects, lambda: DataLoader(OwnIterator(), 4)),
-        (HoldsTheStream, lambda: None),
-    ],
-    ids=["bare", "in a worker", "chained", "its own iterator", "held by the module"],
-)
-def test_a_stream_that_can_be_read_once_loses_nothing(model_class, make_loader):
-    model, sizes = model_class(), BatchSizes()
-    fit(CPU(), model, [MemoryAwareBatchSizeFinder(max_batch_size=16), sizes], make_loader())
-    assert (model.targets, sizes.seen) == (regression_data(64).tensors[1].tolist(), [16] * 4)
-
-
-def test_a_stream_that_cannot_be_handed_back_is_refused_unread():
-    class FromOutside(Regressor):
-        def train_dataloader(self):
-            return DataLoader(Wrapping(stream), self.batch_size)
-
-    for stream in (iter(regression_data(64)), io.StringIO("line\n" * 64)):
-        with pytest.raises(GPUToolsError, match="can be read only once"):
-            fit(CPU(), FromOutside(), [MemoryAwareBatchSizeFinder()])
-        assert len(list(stream)) == 64
-
-
-def test_several_loaders_passed_to_fit():
-    class Paired(Regressor):
-        def training_step(self, batch, batch_idx):
-            self.sizes = [len(each[0]) for each in batch.values()]
-            return sum(map(self.loss, batch.values()))
-
-    loaders = {"a": DataLoader(regression_data(64), 4), "b": DataLoader(regression_data(32), 4)}
-    for passed in (loaders, CombinedLoader(loaders, "min_size")):
-        model = Paired()
-        trainer = fit(CPU(), model, [MemoryAwareBatchSizeFinder()], passed)
-        assert (model.sizes, trainer.global_step) == ([32, 32], 2 if passed is loaders else 1)
-    assert (passed.flattened[0].batch_size, loaders["a"].batch_size) == (4, 4)
-    with pytest.raises(GPUToolsError, match="differ in batch size"):
-        fit(CPU(), Paired(), [MemoryAwareBatchSizeFinder()], {**loaders, "c": DataLoader(regression_data(64), 8)})
-
-
-def test_no_size_leaves_batch_norm_a_last_batch_of_one():
-    finder, sizes = MemoryAwareBatchSizeFinder(max_batch_size=16), BatchSizes()
-    fit(CPU(), Regressor(samples=49), [finder, sizes])
-    assert (sizes.seen, finder.result.limited_by) == ([15, 15, 15, 4], "max_batch_size")
 
 
 def test_a_step_that_pops_from_its_batch():
@@ -493,3 +387,58 @@ def test_a_short_schedule_and_files_beside_the_logs_do_not_trouble_the_trials(tm
     logger = CSVLogger(tmp_path, name="", version="")
     fit(CPU(), Writes(2), [MemoryAwareBatchSizeFinder(max_batch_size=8)], max_steps=4, logger=logger)
     assert (tmp_path / "steps.txt").read_text().split() == ["8"] * 4
+
+
+class Transform:
+    def __init__(self):
+        self.noise = np.random.default_rng(0)
+
+
+class Augmented(TensorDataset):
+    def __init__(self):
+        super().__init__(*regression_data(64).tensors)
+        self.transform = Transform()
+        self.transform.transforms = [Transform()]
+
+    def __getitem__(self, index):
+        return [each + self.transform.transforms[0].noise.random() for each in super().__getitem__(index)]
+
+
+class HidesState(Stateful):
+    def __init__(self, batch_size):
+        super().__init__(batch_size)
+        self.counts, self.array, self.bank = Counter(seen=1), np.ones(3), torch.ones(5 * 2**20)
+        self.factors, self.data = itertools.cycle([1, 2, 3, 4, 5, 6, 7]), Augmented()
+
+    def training_step(self, batch, batch_idx):
+        self.counts["seen"] += 1
+        self.array += 1
+        self.bank[0] += 1
+        return (
+            super().training_step(batch, batch_idx)
+            * next(self.factors)
+            / (self.counts["seen"] + self.array[0] + self.bank[0])
+        )
+
+    def configure_optimizers(self):
+        self.net[0].weight.register_hook(lambda gradient: gradient + 1)
+        return super().configure_optimizers()
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size)
+
+
+def test_counters_arrays_iterators_transforms_and_hooks_on_weights_are_put_back():
+    plain, searched = _with_and_without_search(CPU(), HidesState)
+    assert searched == plain
+
+
+def test_a_step_that_writes_to_its_batch_gets_it_whole_each_time():
+    class Shifts(Regressor):
+        def training_step(self, batch, batch_idx):
+            assert batch[1].sub_(100).min() > -150
+            return self.loss(batch)
+
+    finder = MemoryAwareBatchSizeFinder(max_batch_size=8)
+    fit(CPU(), Shifts(), [finder])
+    assert finder.result.batch_size == 8

@@ -87,6 +87,11 @@ class OwnSize(Evaluated):
         return DataLoader(regression_data(20), 10)
 
 
+class DropsLast(Evaluated):
+    def test_dataloader(self):
+        return DataLoader(regression_data(22), self.batch_size + 6, drop_last=True)
+
+
 class NeedsAHook(OwnSize):
     def on_test_epoch_start(self):
         self.outputs = []
@@ -95,7 +100,10 @@ class NeedsAHook(OwnSize):
         self.outputs.append(self.predict_step(batch, batch_idx))
 
 
-@pytest.mark.parametrize(("model_class", "reason"), [(OwnSize, "gives batches of 10"), (NeedsAHook, "AttributeError")])
+@pytest.mark.parametrize(
+    ("model_class", "reason"),
+    [(OwnSize, "gives batches of 10"), (DropsLast, "drop_last"), (NeedsAHook, "AttributeError")],
+)
 def test_an_evaluation_that_cannot_be_searched_still_runs(model_class, reason):
     model, finder = model_class(), MemoryAwareBatchSizeFinder()
     with pytest.warns(GPUToolsWarning, match=rf"leaves the batch size of test\(\) as it is\. .*{reason}"):

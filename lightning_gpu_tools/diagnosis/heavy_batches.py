@@ -69,7 +69,7 @@ def under_shuffling(extents: Extents, samples: int, batch_size: int, batches: fl
     far heavier than that, and cost most of the batch size.
     """
     # Where only a part of the dataset was measured, the rest is taken to be like it.
-    rows = np.resize(np.arange(len(extents)), max(len(extents), min(samples, max(_SIMULATED_SAMPLES, batch_size))))
+    rows = np.resize(np.arange(len(extents)), max(len(extents), batch_size, min(samples, _SIMULATED_SAMPLES)))
     sizes = extents[rows, 0]
     longest = list(dict.fromkeys(int(np.lexsort((extents[:, 0], each))[-1]) for each in extents.T))[:batch_size]
     by_size = np.argsort(sizes, kind="stable")

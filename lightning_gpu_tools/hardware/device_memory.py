@@ -29,6 +29,17 @@ _OUT_OF_MEMORY_TEXTS = (
     "std::bad_alloc",
     "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG and Jetson, torch fails while it words the error
 )
+# These also come with memory to spare.
+_AMBIGUOUS_TEXTS = (
+    *("CUDNN_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_INTERNAL_ERROR", "CUBLAS_STATUS_NOT_INITIALIZED"),
+    "unable to find an engine",
+)
+
+
+def is_too_large(error: BaseException, *, smaller_ran: bool) -> bool:
+    """Whether a batch failed for its size."""
+    is_ambiguous = isinstance(error, RuntimeError) and any(text in str(error) for text in _AMBIGUOUS_TEXTS)
+    return is_out_of_memory(error) or (smaller_ran and is_ambiguous)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

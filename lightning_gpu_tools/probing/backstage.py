@@ -15,6 +15,8 @@ from lightning_gpu_tools.probing.random_streams import RandomStreams
 from lightning_gpu_tools.probing.snapshot import Attributes, TensorValues
 from lightning_gpu_tools.trainer.rehearsal import Rehearsal
 
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # which configure_optimizers may add to a weight
+
 
 class Backstage:
     """When ``stack`` closes, model, gradients, optimizers, Trainer and random streams are as they were.
@@ -34,11 +36,15 @@ class Backstage:
     ) -> None:
         model, self.rehearsal = trainer.lightning_module, Rehearsal(trainer)
         self.attributes = Attributes(model.modules())
+        stack.callback(self.attributes.forget)
         self.streams = RandomStreams(accelerator, self.attributes.generators)
         stack.callback(self.streams.write, self.streams.read())
         gradients = [(each, each.grad) for each in model.parameters()]
         stack.callback(_set_gradients, gradients)
         _set_gradients([(each, None) for each, _ in gradients])
+        stack.callback(
+            _set_hooks, [(each, name, dict(getattr(each, name) or {})) for each, _ in gradients for name in _HOOKS]
+        )
         metrics = [each for each in model.modules() if isinstance(each, Metric)]
         states = [each for metric in metrics for each in metric.metric_state.values() if isinstance(each, Tensor)]
         self.values = TensorValues(model, self.attributes.tensors, [*states, *also_keep], spill)
@@ -54,3 +60,10 @@ class Backstage:
 def _set_gradients(gradients: list[tuple[Any, Tensor | None]]) -> None:
     for parameter, gradient in gradients:
         parameter.grad = gradient
+
+
+def _set_hooks(saved: list[tuple[Tensor, str, dict[int, Any]]]) -> None:
+    for parameter, name, hooks in saved:
+        if (current := getattr(parameter, name)) is not None and current != hooks:
+            current.clear()
+            current.update(hooks)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
@@ -20,7 +21,7 @@ from lightning_gpu_tools.trainer.batches import tensor_bytes
 
 # Larger than these, a container or a loose tensor is data, not state: it is not searched or copied.
 _LARGEST_SEARCHED_CONTAINER = 10_000
-_LARGEST_LOOSE_TENSOR_BYTES = 16 * MiB
+_LARGEST_LOOSE_TENSOR_BYTES, _LARGEST_SPILLED_LOOSE_BYTES = 16 * MiB, 256 * MiB
 _SMALLEST_SPILLED_BYTES = MiB // 4
 
 
@@ -50,6 +51,9 @@ class Attributes:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self.tensors.append(value)
+        elif type(value) is np.ndarray:
+            with suppress(TypeError, ValueError):  # of objects, or read backwards
+                self.tensors += [torch.from_numpy(value)] if value.flags.writeable else []
         elif isinstance(value, dict | list | set | deque | tuple):
             if not isinstance(value, tuple):
                 self._containers.append((value, _contents(value)))
@@ -61,6 +65,11 @@ class Attributes:
         elif (state := generator_state(value)) is not None:
             self._generators.append((value, state))
 
+    def forget(self) -> None:
+        """Let go of all that was saved, now and not when the garbage is next collected."""
+        for saved in (self.tensors, self._containers, self._generators, self._seen):
+            saved.clear()
+
     def restore(self) -> None:
         for container, contents in self._containers:
             current = _contents(container)
@@ -68,7 +77,8 @@ class Attributes:
                 continue
             container.clear()
             if isinstance(container, dict):
-                container.update(zip(contents[::2], contents[1::2], strict=True))
+                for key, value in zip(contents[::2], contents[1::2], strict=True):  # a Counter's update() counts
+                    container[key] = value
             elif isinstance(container, set):
                 container.update(contents)
             else:
@@ -91,7 +101,8 @@ class TensorValues:
         spill: IO[bytes] | None = None,
     ) -> None:
         tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers(), *of_any_size)}
-        tensors |= {id(each): each for each in loose if tensor_bytes(each) <= _LARGEST_LOOSE_TENSOR_BYTES}
+        most_bytes = _LARGEST_LOOSE_TENSOR_BYTES if spill is None else _LARGEST_SPILLED_LOOSE_BYTES
+        tensors |= {id(each): each for each in loose if tensor_bytes(each) <= most_bytes}
         self._spill = spill
         self._saved = [
             (each, data := local_tensor(each).data, self._copy_of(data), each.requires_grad)

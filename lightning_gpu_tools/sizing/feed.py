@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.probing.snapshot import Attributes
 from lightning_gpu_tools.sizing.picker import Span
 from lightning_gpu_tools.sizing.settings import Settings
 from lightning_gpu_tools.sizing.source import Fetched, Source
 from lightning_gpu_tools.trainer import internals, one_shot
-from lightning_gpu_tools.trainer.loaders import Loaders, epoch_samples, length_of
+from lightning_gpu_tools.trainer.loaders import Loaders, drops_last, epoch_samples, length_of
 from lightning_gpu_tools.trainer.session import Member
 
 _ENDLESS_EPOCHS = 1000
@@ -22,18 +23,34 @@ class Batches(NamedTuple):
 
     Attributes:
         epoch_batches: That the run reads; a short last one counts in part. ``None`` without a length.
+        data_allows: A smaller size, if this one leaves a loader with too few batches.
     """
 
     loaders: Loaders
     each: list[Fetched]
     epoch_batches: float | None
+    data_allows: int | None = None
 
-    def nested_heavy(self) -> list[Any]:
-        rounds = range(max(len(each.heavy) for each in self.each))
-        return [self.loaders.nested([each.heavy[turn % len(each.heavy)] for each in self.each]) for turn in rounds]
+    def heavy(self, rounds: int) -> list[tuple[Any, int | None]]:
+        """What the steps get, each with its ``dataloader_idx``: that many heavy batches of each loader."""
+        turns = (
+            [each.heavy[turn % len(each.heavy)] if each.heavy else None for each in self.each] for turn in range(rounds)
+        )
+        return [step for turn in turns for step in self._for_steps(turn)]
 
-    def nested_ordinary(self) -> Any:
-        return self.loaders.nested([each.ordinary for each in self.each])
+    def ordinary(self) -> tuple[Any, int | None]:
+        return self._for_steps([each.ordinary for each in self.each])[0]
+
+    @property
+    def timed(self) -> list[Fetched]:
+        """Those that `ordinary` is from."""
+        return self.each if self.loaders.are_joint else [each for each in self.each if each.heavy][:1]
+
+    def _for_steps(self, one_of_each: list[Any]) -> list[tuple[Any, int | None]]:
+        if self.loaders.are_joint:
+            return [(self.loaders.nested(one_of_each), None)]
+        several = len(one_of_each) > 1
+        return [(batch, number if several else None) for number, batch in enumerate(one_of_each) if batch is not None]
 
 
 def samples_in(fetched: list[Fetched]) -> int | None:
@@ -56,47 +73,54 @@ class Feed:
         self._member, self._settings, self._stage, self._streams = member, settings, stage, streams
         self._trainer, self._accumulation = member.trainer, accumulation
         self.sources: list[Source] = []
+        self._capacities: list[int] = []
 
-    def prepare(self, original: Attributes) -> Loaders:
+    def prepare(self, original: Attributes, batch_size: int) -> Loaders:
         """Measures the samples. What reading may change is added to ``original`` first."""
+        self._streams.keep([self._trainer.lightning_module, self._trainer.datamodule])  # type: ignore[attr-defined]
         loaders = Loaders(self._trainer, self._stage)
-        if any(map(one_shot.stream_holders, loaders.given)):
-            loaders = self._with_streams_kept()
+        if any(map(one_shot.held_iterators, loaders.given)):
+            loaders = self._with_streams_kept(loaders)
+        if self._stage not in ("fit", "validation") and any(map(drops_last, loaders.each)):
+            raise GPUToolsError("A loader has drop_last=True, so another size would leave other samples out.")
         original.add(loaders.stateful_parts())
         title = _TITLES.get(self._stage, self._stage)
         self.sources = [Source(self._member, self._settings, title, self._span) for _ in loaders.each]
         with self._unread(loaders):
             for number, (source, loader) in enumerate(zip(self.sources, loaders.each, strict=True)):
-                one_shot.refuse_a_spent_sampler(loader)
                 source.measure(loader, sizes_are_its_own=self._stage == "fit" and number == 0)
+        self._capacities = [_capacity(loader, batch_size) for loader in loaders.each]
         return loaders
 
-    def _with_streams_kept(self) -> Loaders:
-        self._streams.keep([self._trainer.lightning_module, self._trainer.datamodule])  # type: ignore[attr-defined]
-        both = []
-        for _ in range(2):
-            both.append(Loaders(self._trainer, self._stage))
-            self._streams.keep(holder for loader in both[-1].given for holder in one_shot.stream_holders(loader))
-        for loader, rebuilt in zip(both[0].given, both[1].given, strict=True):
-            one_shot.refuse_what_cannot_be_rewound(loader, rebuilt)
-        return both[-1]
+    def _with_streams_kept(self, loaders: Loaders) -> Loaders:
+        self._streams.keep(holder for loader in loaders.given for holder in one_shot.stream_holders(loader))
+        rebuilt = Loaders(self._trainer, self._stage)
+        self._streams.keep(holder for loader in rebuilt.given for holder in one_shot.stream_holders(loader))
+        for loader, twin in zip(loaders.given, rebuilt.given, strict=True):
+            one_shot.refuse_what_cannot_be_rewound(loader, twin)
+        return rebuilt
 
     def largest_batch_size(self, loaders: Loaders) -> int | None:
         """That leaves this rank the batches it needs. ``None`` unless every loader is a plain one with a length."""
-        counts = [epoch_samples(loader) for loader in loaders.each]
-        fewest = internals.fewest_batches(self._trainer, self._stage)
-        if None in counts or not counts:
+        if not loaders.each or not all(map(epoch_samples, loaders.each)):
             return None
+        fewest = internals.fewest_batches(self._trainer, self._stage)
         # Evaluation reads its loaders one after another, so a small one doesn't hold the others back.
-        return (min if self._stage == "fit" or fewest > 1 else max)(count or 0 for count in counts) // fewest
+        return (min if loaders.are_joint or fewest > 1 else max)(self._capacities) // fewest
 
-    def fetch(self) -> Batches:
+    def fetch(self, batch_size: int) -> Batches:
         self._streams.rewind()
-        loaders = Loaders(self._trainer, self._stage)
+        loaders, fewest = Loaders(self._trainer, self._stage), internals.fewest_batches(self._trainer, self._stage)
+        pairs = zip(map(length_of, loaders.each), self._capacities, strict=True)
+        if short := [capacity // fewest for length, capacity in pairs if capacity and (length or 0) < fewest]:
+            return Batches(loaders, [], None, data_allows=min(short))
         with self._unread(loaders):
             each = [source.fetch(loader) for source, loader in zip(self.sources, loaders.each, strict=True)]
+        for fetched, loader in zip(each, loaders.each, strict=True):
+            if fetched.largest_full_batch is not None and fetched.largest_full_batch < batch_size == loader.batch_size:
+                return Batches(loaders, [], None, data_allows=fetched.largest_full_batch)
         lengths = [self._batches_read(loader) for loader in loaders.each]
-        joined: Callable[[Any], float] = max if self._stage == "fit" else sum
+        joined: Callable[[Any], float] = max if loaders.are_joint else sum
         return Batches(loaders, each, None if None in lengths else joined(lengths))
 
     @contextmanager
@@ -126,3 +150,10 @@ class Feed:
             by_steps = trainer.max_steps * self._accumulation(batch_size) if trainer.max_steps > 0 else math.inf
             batches = min(by_epochs, by_steps) if min(by_epochs, by_steps) < math.inf else read * _ENDLESS_EPOCHS
         return Span(max(1, math.ceil(batches / read - 1e-9)), batches * trainer.world_size)
+
+
+def _capacity(loader: Any, batch_size: int) -> int:
+    """The setting at which one batch would hold all its data, if the loader follows that. 0 without a length."""
+    if samples := epoch_samples(loader):
+        return int(samples * batch_size // loader.batch_size)  # it may take a share of the setting, or a multiple
+    return (length_of(loader) or 0) * batch_size

@@ -12,12 +12,12 @@ from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
 from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.device_memory import CardMemory, DeviceMemory, Peak, is_out_of_memory
 from lightning_gpu_tools.hardware.resident_memory import ResidentMemory
+from lightning_gpu_tools.sizing.fixed_memory import weight_bytes
 from lightning_gpu_tools.sizing.global_batch import GlobalBatch
 from lightning_gpu_tools.sizing.ledger import Ledger, Taken
 from lightning_gpu_tools.sizing.lockstep import OutOfStepError
 from lightning_gpu_tools.sizing.search_run import SearchRun
 from lightning_gpu_tools.sizing.settings import Settings
-from lightning_gpu_tools.sizing.steps import weight_bytes
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
 from lightning_gpu_tools.trainer.intercept import around

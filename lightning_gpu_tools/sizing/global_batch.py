@@ -5,6 +5,7 @@ from lightning.pytorch import Trainer
 from lightning_gpu_tools.diagnosis.allowed_sizes import AllowedSizes, composition, nearby_global_batches
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.notices import counted
+from lightning_gpu_tools.sizing.sandbox import DataBounds
 from lightning_gpu_tools.trainer import internals
 
 
@@ -29,8 +30,14 @@ class GlobalBatch:
         if AllowedSizes(lowest, largest, self.share).at_most(self.share) is None:
             raise self.impossible(lowest, min(allowed.largest, max(lowest, self.share)))
 
-    def check_against_data(self, epoch_samples: int) -> None:
-        if epoch_samples < self.share:
+    def check_against_data(self, bounds: DataBounds, name: str, batch_size: int) -> None:
+        """``bounds`` are of loaders that were built with ``name`` at ``batch_size``."""
+        if bounds.other_batch_size is not None:
+            raise GPUToolsError(
+                f"global_batch_size needs {name} to be the size on one device, but at {name}={batch_size} the loader's "
+                f"batch size is {bounds.other_batch_size}. Pass {name} to the loader as it is."
+            )
+        if (epoch_samples := max(bounds.epoch_samples, default=self.share)) < self.share:
             raise GPUToolsError(
                 f"global_batch_size={self.size} can't be had: an epoch has {epoch_samples * self._ranks:,} samples, "
                 "and an update doesn't reach into the next."

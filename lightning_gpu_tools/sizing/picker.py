@@ -61,7 +61,8 @@ class Picker:
 
     def pick(self, loader: Any) -> Picked:
         measured, samples = self._measured, epoch_samples(loader)
-        is_uniform = type(loader.sampler) in (*_FIXED_SAMPLERS, RandomSampler)
+        sampler = loader.sampler
+        is_uniform = type(sampler) in _FIXED_SAMPLERS or (type(sampler) is RandomSampler and not sampler.replacement)
         if samples is None or (measured.is_whole and not is_uniform):
             return self._among_drawn(loader)
         size = min(loader.batch_size, samples)

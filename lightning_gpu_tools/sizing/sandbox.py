@@ -17,7 +17,7 @@ from lightning_gpu_tools.sizing.source import Source
 from lightning_gpu_tools.sizing.steps import Steps
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
-from lightning_gpu_tools.trainer.loaders import epoch_samples
+from lightning_gpu_tools.trainer.loaders import epoch_samples, has_plain_batches
 from lightning_gpu_tools.trainer.one_shot import OneShotStreams
 from lightning_gpu_tools.trainer.session import Member
 
@@ -29,11 +29,13 @@ class DataBounds(NamedTuple):
         largest_batch_size: That the data allows. ``None`` if that is not known.
         epoch_samples: Of each training loader that has a length.
         keeps_last_batch: Those among them that end an epoch with a short batch, for a model with BatchNorm.
+        other_batch_size: The loaders' own, where that is not the one that was set.
     """
 
     largest_batch_size: int | None
     epoch_samples: list[int]
     keeps_last_batch: list[int]
+    other_batch_size: int | None
 
 
 class Sandbox:
@@ -54,15 +56,14 @@ class Sandbox:
         if internals.step_fetches_own_batches(self._trainer, step := internals.step_name(stage)):
             raise GPUToolsError(f"{step} takes a dataloader_iter, so there is no batch to try. Drop the finder.")
         streams = OneShotStreams()
-        stack.callback(streams.rewind)
+        stack.callback(streams.hand_back)
         # On a CPU, a copy of the weights in RAM would take its room from the batch.
         spill = tempfile.TemporaryFile()  # noqa: SIM115
         stack.callback(_close_quietly, spill)
         self._backstage = Backstage(stack, self._trainer, member.session.accelerator, spill=spill)
         self._backstage.attributes.add([self._trainer.datamodule])  # type: ignore[attr-defined]
-        # Autotuning tries workspaces as large as the free memory, which says nothing of what a batch needs.
-        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        torch.backends.cudnn.benchmark = False
+        self._between_trials = Attributes([])
+        stack.callback(self._between_trials.forget)
         self.steps = Steps(member, stage, self._backstage.rehearsal)
         self._feed = Feed(member, settings, stage, streams, accumulation)
         self._validation_feed = Feed(member, settings, "validation", streams, accumulation)
@@ -76,21 +77,22 @@ class Sandbox:
         """Measure the samples, and make the optimizers of the trials."""
         trainer, original = self._trainer, self._backstage.attributes
         self._setting.apply(batch_size)
-        loaders = self._feed.prepare(original)
-        bounds = [self._feed.largest_batch_size(loaders)]
+        loaders = self._feed.prepare(original, batch_size)
         if self.steps.validates:
-            validation = self._validation_feed.prepare(original)
-            follows = validation.declared_batch_size() == batch_size * len(validation.each)
-            if follows and internals.fewest_batches(trainer, "validation") > 1:
-                bounds.append(self._validation_feed.largest_batch_size(validation))
+            self._validation_feed.prepare(original, batch_size)
         if self._stage == "fit":
             self._backstage.rehearsal.begin_fit(loaders.combined)
         modules, schedulers = list(trainer.lightning_module.modules()), trainer.lr_scheduler_configs
-        self._between_trials = Attributes([*modules, *trainer.optimizers, *(each.scheduler for each in schedulers)])
-        sized = [(n, each) for each in loaders.each if self._stage == "fit" and (n := epoch_samples(each))]
+        self._between_trials.add([*modules, *trainer.optimizers, *(each.scheduler for each in schedulers)])
+        following = [each for each in loaders.each if has_plain_batches(each) and each.batch_size == batch_size]
+        sized = [(samples, each) for each in following if self._stage == "fit" and (samples := epoch_samples(each))]
         normalizes = any(isinstance(each, _BatchNorm) and each.training for each in modules)
-        short = [samples for samples, loader in sized if normalizes and not loader.drop_last]
-        return DataBounds(min(filter(None, bounds), default=None), [samples for samples, _ in sized], short)
+        return DataBounds(
+            self._feed.largest_batch_size(loaders),
+            epoch_samples=[samples for samples, _ in sized],
+            keeps_last_batch=[samples for samples, loader in sized if normalizes and not loader.drop_last],
+            other_batch_size=None if following else loaders.declared_batch_size(),
+        )
 
     @contextmanager
     def trial(self, batch_size: int) -> Iterator[None]:
@@ -104,12 +106,12 @@ class Sandbox:
             self._between_trials.restore()
             self._backstage.values.restore()
 
-    def fetch(self) -> tuple[Batches, Batches | None]:
+    def fetch(self, batch_size: int) -> tuple[Batches, Batches | None]:
         """The stage's own batches, and those of a fit's validation."""
-        batches = self._feed.fetch()
-        if not (all if self._stage == "fit" else any)(each.heavy for each in batches.each):
+        batches = self._feed.fetch(batch_size)
+        if not (all if batches.loaders.are_joint else any)(each.heavy for each in batches.each) and batches.each:
             raise GPUToolsError("The loader gives no batch, so there is no batch size to find.")
-        return batches, self._validation_feed.fetch() if self.steps.validates else None
+        return batches, self._validation_feed.fetch(batch_size) if self.steps.validates else None
 
 
 def _close_quietly(file: IO[bytes]) -> None:

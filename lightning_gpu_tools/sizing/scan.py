@@ -14,11 +14,13 @@ from torch.utils.data import Subset, TensorDataset
 from lightning_gpu_tools.diagnosis.heavy_batches import Extents, Rows
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.figures import format_count
+from lightning_gpu_tools.sizes import MiB
 from lightning_gpu_tools.sizing.settings import SampleSizes
 from lightning_gpu_tools.trainer.loaders import for_trials
 from lightning_gpu_tools.trainer.sample_extents import SIZE, Measuring
 
-_CHUNK, _MOST_DIMENSIONS, _PROGRESS_SEC = 8, 32, 5.0
+_LARGEST_CHUNK, _CHUNK_BYTES = 16, 4 * MiB  # what each worker holds at once
+_MOST_DIMENSIONS, _PROGRESS_SEC = 32, 5.0
 # Samples that all have one size get this share of the time, unless the whole dataset can be read in the rest.
 _PATIENCE = 0.1
 _ENOUGH_OF_ONE_SIZE = 64
@@ -82,35 +84,46 @@ def _sizes_of(sample_sizes: SampleSizes, dataset: Any) -> Extents:
 
 def scan(loader: Any, limit_sec: float, rank: int, say: Callable[[str], None]) -> Measured:
     """Through the loader's own workers, in an order that is spread over the whole dataset at any time."""
-    samples, one_size = len(loader.dataset), _has_one_size(loader)
-    order = _SpreadOrder(samples, rank)
-    reader = for_trials(
-        loader, most_workers=loader.num_workers, batch_sampler=order, collate_fn=Measuring(loader.collate_fn)
-    )
-    columns, count, first, varies = {SIZE: array("d")}, 0, None, False
+    samples, one_size, table = len(loader.dataset), _has_one_size(loader), _Table()
+    order, workers = _SpreadOrder(samples, rank), 0 if one_size else loader.num_workers
     started_sec, progress_sec = time.monotonic(), _PROGRESS_SEC
-    for chunk in for_trials(reader, most_workers=0) if one_size else reader:
+    for chunk in for_trials(loader, most_workers=workers, batch_sampler=order, collate_fn=Measuring(loader.collate_fn)):
         for extents in chunk:
-            first = first or extents
-            varies |= extents != first
-            for name in islice(
-                [each for each in extents if each not in columns], max(0, _MOST_DIMENSIONS - len(columns))
-            ):
-                columns[name] = array("d", bytes(8 * count))
-            for name, column in columns.items():
-                column.append(extents.get(name, 0))
-            count += 1
-        spent_sec = time.monotonic() - started_sec
+            table.add(extents)
+        order.chunk = max(1, min(_LARGEST_CHUNK, _CHUNK_BYTES // max(1, table.largest_bytes)))
+        spent_sec, count = time.monotonic() - started_sec, table.count
         is_hopeless = spent_sec > _PATIENCE * limit_sec and spent_sec * samples / count > limit_sec
-        if one_size or spent_sec > limit_sec or (is_hopeless and not varies and count >= _ENOUGH_OF_ONE_SIZE):
+        if one_size or spent_sec > limit_sec or (is_hopeless and not table.varies and count >= _ENOUGH_OF_ONE_SIZE):
             break
         if spent_sec > progress_sec:
             progress_sec += _PROGRESS_SEC
             say(f"measuring samples for at most {limit_sec:g} s: {format_count(count)} of {format_count(samples)}.")
-    indices = np.fromiter(islice(order.indices(), count), np.int64, count)
-    table = np.column_stack([each for name, each in columns.items() if name == SIZE or min(each) != max(each)])
+    indices, rows = np.fromiter(islice(order.indices(), table.count), np.int64), table.rows()
     ascending = np.argsort(indices)
-    return Measured(indices[ascending], table[ascending], samples, one_size or count == samples, table[:, 0].mean())
+    return Measured(indices[ascending], rows[ascending], samples, one_size or len(rows) == samples, rows[:, 0].mean())
+
+
+class _Table:
+    """Samples' extents, as they come."""
+
+    def __init__(self) -> None:
+        self.count = self.largest_bytes = 0
+        self.varies = False
+        self._columns = {SIZE: array("d")}
+        self._first: dict[str, int] = {}
+
+    def add(self, extents: dict[str, int]) -> None:
+        self._first = self._first or extents
+        self.varies |= extents != self._first
+        for name in extents:
+            if name not in self._columns and len(self._columns) < _MOST_DIMENSIONS:
+                self._columns[name] = array("d", [0]) * self.count
+        for name, column in self._columns.items():
+            column.append(extents.get(name, 0))
+        self.count, self.largest_bytes = self.count + 1, max(self.largest_bytes, extents[SIZE])
+
+    def rows(self) -> Extents:
+        return np.column_stack([each for name, each in self._columns.items() if name == SIZE or min(each) < max(each)])
 
 
 def _has_one_size(loader: Any) -> bool:
@@ -124,7 +137,7 @@ class _SpreadOrder:
     """Each index once, in chunks. The two ends come first, since a sorted dataset has its largest sample at one."""
 
     def __init__(self, samples: int, rank: int) -> None:
-        self._samples, self._rank = samples, rank
+        self._samples, self._rank, self.chunk = samples, rank, 1
 
     def indices(self) -> Iterator[int]:
         yield from dict.fromkeys((0, self._samples - 1))
@@ -137,5 +150,5 @@ class _SpreadOrder:
 
     def __iter__(self) -> Iterator[list[int]]:
         indices = self.indices()
-        while chunk := list(islice(indices, _CHUNK)):
+        while chunk := list(islice(indices, self.chunk)):
             yield chunk

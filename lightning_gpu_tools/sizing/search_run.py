@@ -16,7 +16,7 @@ from lightning_gpu_tools.sizing.global_batch import GlobalBatch
 from lightning_gpu_tools.sizing.lockstep import UserCodeError, together
 from lightning_gpu_tools.sizing.sandbox import DataBounds, Sandbox
 from lightning_gpu_tools.sizing.settings import Settings
-from lightning_gpu_tools.sizing.trials import TrialOutcome, Trials
+from lightning_gpu_tools.sizing.trials import TooFewBatches, TrialOutcome, Trials
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
 from lightning_gpu_tools.trainer.session import Member
@@ -43,7 +43,9 @@ class SearchRun:
         try:
             with ExitStack() as stack:
                 self._prepare(stack)
-                search_class = FastestSearch if self._settings.objective == "fastest" else LargestSearch
+                # Without accumulation, only one size makes the global batch.
+                has_choice = self._global_batch is None or self._trainer.lightning_module.automatic_optimization
+                search_class = FastestSearch if self._settings.objective == "fastest" and has_choice else LargestSearch
                 self._search = search_class(self._allowed, self._sandbox.sources[0].loads)
                 trials = Trials(self._member, self._settings, self._sandbox, memory)
                 # Each rank knows its own heaviest batches, so they may want different sizes.
@@ -70,8 +72,8 @@ class SearchRun:
             message = f"Making the loaders and optimizers for the trials failed with {error}. {_HOOKS_COME_LATER}"
             raise GPUToolsError(message) from error.__cause__
         for bounds in by_rank:
-            if self._global_batch and bounds.epoch_samples:
-                self._global_batch.check_against_data(max(bounds.epoch_samples))
+            if self._global_batch:
+                self._global_batch.check_against_data(bounds, self._settings.batch_arg_name, self._allowed.first_to_try)
             if bounds.largest_batch_size:
                 self._bound_by_dataset(bounds.largest_batch_size)
         for samples in sorted({samples for bounds in by_rank for samples in bounds.keeps_last_batch}):
@@ -93,6 +95,10 @@ class SearchRun:
             if ran:
                 advice = f"A batch of {max(ran)} ran; if that is a limit, pass it as max_batch_size."
             raise GPUToolsError(f"A trial at batch size {size} failed with {error}. {advice}") from error.__cause__
+        if isinstance(outcome, TooFewBatches):
+            ran = [each.trial.batch_size for each in self._outcomes if each.trial.batch_size < size]
+            self._allowed.bound_by_dataset(max([*ran, min(outcome.data_allows, size - 1)]))
+            return
         earlier = [each.fill for each in self._outcomes if not each.measurement.ran_out]
         name = self._settings.batch_arg_name
         if not outcome.measurement.ran_out and (available := samples_available(outcome.fill, earlier, name)):
@@ -107,7 +113,8 @@ class SearchRun:
             self._allowed.allow_a_last_batch_of_one()
         if (chosen := search.chosen) is None:
             raise self._failure()
-        size, limit, sources = chosen.batch_size, search.limited_by(), self._sandbox.sources
+        size, sources = chosen.batch_size, self._sandbox.sources
+        limit = self._exchange.all_gather(search.limited_by())[0]  # each forecasts from its own batches
         by_rank = self._exchange.all_gather([[each.doubt, each.is_in_doubt] for each in sources if each.doubt])
         doubts = max(by_rank, key=lambda own: (sum(varies for _, varies in own), len(own)))
         accumulation = global_batch.accumulation(size) if global_batch else None

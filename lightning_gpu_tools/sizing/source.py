@@ -37,6 +37,7 @@ class Fetched(NamedTuple):
     samples: int | None  # in the ordinary batch
     cost: LoaderCost
     ended: bool = False  # it has no length, and no second batch
+    largest_full_batch: int | None = None  # of a stream that drops short ones, and that was read to its end
 
 
 class Source:
@@ -124,7 +125,10 @@ class Source:
         is_remembered = bool(held_iterators(loader))  # a worker's reads would be lost
         copy = loaders.for_trials(loader, most_workers=0 if is_remembered else 1, drop_last=False)
         limit_sec = _SHARE_OF_TRIAL * self._settings.scan_sec if self._stream_varies is not False else 0.0
-        reading = StreamReading(iter(copy), limit_sec, _MOST_REMEMBERED_BYTES if is_remembered else math.inf)
+        # Workers that share a stream each drop their own short batch.
+        sharers = max(1, loader.num_workers) if getattr(loader, "drop_last", False) else 0
+        most_bytes = _MOST_REMEMBERED_BYTES if is_remembered else math.inf
+        reading = StreamReading(iter(copy), limit_sec, most_bytes, max(2, sharers + 1))
         if self._stream_varies is None and reading.batches > 1:
             self._stream_varies = reading.varies
         if limit_sec and not reading.ended:
@@ -140,6 +144,7 @@ class Source:
             count_samples(reading.first).samples,
             cost._replace(worker_bytes=worker_bytes),
             reading.ended and reading.batches < 2,
+            reading.samples // sharers if sharers and reading.ended and reading.samples else None,
         )
 
     def _cost(self, loader: Any, heavy: list[Any], load_sec: float, reader: Iterator[Any] | None) -> LoaderCost:

@@ -14,17 +14,19 @@ _NOTABLE_SPREAD = 1.01  # less than this is a file name's length
 
 
 class StreamReading:
-    """Reads two batches at the least, and keeps the first and the heaviest."""
+    """Reads ``fewest_batches`` at the least, and keeps the first and the heaviest."""
 
-    def __init__(self, reader: Iterator[Any], limit_sec: float, most_bytes: float) -> None:
+    def __init__(self, reader: Iterator[Any], limit_sec: float, most_bytes: float, fewest_batches: int) -> None:
         self.first = self.heaviest = None
         self.batches, self.load_sec, self.worker_bytes = 0, 0.0, None
         self.varies = self.ended = False
+        self.samples = 0
         started_sec = first_sec = time.perf_counter()
         first_samples, first_bytes, heaviest_bytes, all_bytes = None, 0, -1, 0
         for batch in reader:
             now_sec, size_bytes, samples = time.perf_counter(), extents(batch)[SIZE], count_samples(batch).samples
             self.batches, all_bytes = self.batches + 1, all_bytes + size_bytes
+            self.samples += samples or 0
             if self.batches == 1:
                 self.first, first_sec, first_samples, first_bytes = batch, now_sec, samples, size_bytes
                 self.worker_bytes = worker_peak_bytes(reader)
@@ -34,7 +36,7 @@ class StreamReading:
             if size_bytes > heaviest_bytes:
                 self.heaviest, heaviest_bytes = batch, size_bytes
             patience_sec = limit_sec if self.varies else limit_sec * _PATIENCE
-            if self.batches > 1 and (now_sec - started_sec > patience_sec or all_bytes > most_bytes):
+            if self.batches >= fewest_batches and (now_sec - started_sec > patience_sec or all_bytes > most_bytes):
                 return
         self.ended = True
 

@@ -2,8 +2,11 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,11 +18,12 @@ from lightning_gpu_tools.hardware.device_memory import REST, DeviceMemory, Peak,
 from lightning_gpu_tools.hardware.processor import CoreWatch
 from lightning_gpu_tools.sizes import MiB
 from lightning_gpu_tools.sizing.feed import Batches, samples_in
+from lightning_gpu_tools.sizing.fixed_memory import fixed_bytes, trained_bytes
 from lightning_gpu_tools.sizing.ledger import Ledger, Taken
 from lightning_gpu_tools.sizing.lockstep import together
 from lightning_gpu_tools.sizing.sandbox import Sandbox
 from lightning_gpu_tools.sizing.settings import Settings
-from lightning_gpu_tools.sizing.steps import Timing, trained_bytes
+from lightning_gpu_tools.sizing.steps import Timing
 from lightning_gpu_tools.trainer.batches import tensor_bytes
 from lightning_gpu_tools.trainer.session import Member
 
@@ -31,16 +35,31 @@ _BUCKET_BYTES = 25 * MiB  # DDP's
 _BACKWARD_SHARE = 2 / 3  # of a step, in which DDP can exchange gradients unnoticed
 
 
-class _Run(NamedTuple):
-    """What one rank tells the others of its trial."""
+class _Fetch(NamedTuple):
+    """What one rank tells the others of its batches."""
 
     ran_out: bool
-    step_sec: float = 0.0
+    data_allows: int | None = None
+    rounds: int = 0  # of heavy batches
     counted_samples: int | None = None
     declared_samples: int | None = None
     data_ended: bool = False
     timed_samples: int | None = None
     epoch_batches: float | None = None
+
+
+class _Run(NamedTuple):
+    """What one rank tells the others of its steps."""
+
+    ran_out: bool
+    step_sec: float = 0.0
+    validates: bool = True
+
+
+class TooFewBatches(NamedTuple):
+    """The size was not run."""
+
+    data_allows: int
 
 
 class TrialOutcome(NamedTuple):
@@ -58,95 +77,127 @@ class Trials:
         peers = self._session.node_peers
         self._cores = CoreWatch(peer.pid for peer in peers).usable_cores / len(peers)
         self._longest_trial_sec = 0.0
-        self._batches: Batches | None = None
+        self._batches: tuple[Batches, Batches | None] | None = None
+        self._fetch_peak = Peak()
         self._exchange_sec = self._time_gradient_exchange()
         memory.release()
         self._exchange.all_gather(None)
         self._ledger = Ledger(member, settings, memory)
 
-    def run(self, batch_size: int) -> TrialOutcome:
-        started_sec, own_pace = time.monotonic(), Pace(0.0, waits_for_data=False)
+    def run(self, batch_size: int) -> TrialOutcome | TooFewBatches:
+        started_sec, own_pace = time.monotonic(), None
         try:
             with self._sandbox.trial(batch_size):
-                runs = self._run_together(batch_size)
-                if not (ran_out := any(each.ran_out for each in runs)):
-                    own_pace = self._pace(max(each.step_sec for each in runs))
+                fetches = [_Fetch(*each) for each in self._together(partial(self._fetch, batch_size), batch_size)]
+                if bounds := [each.data_allows for each in fetches if each.data_allows is not None]:
+                    return TooFewBatches(min(bounds))
+                if not any(each.ran_out for each in fetches):
+                    # A step may hold a collective, so every rank runs as many as any.
+                    own_pace = self._run_and_time(batch_size, max(each.rounds for each in fetches))
         finally:
             self._batches = None
             self._memory.release()
         self._longest_trial_sec = max(self._longest_trial_sec, time.monotonic() - started_sec)
-        slowest = max(Pace(*each) for each in self._exchange.all_gather(own_pace))
+        paces = [Pace(*each) for each in self._exchange.all_gather(own_pace) if each]
+        return self._outcome(batch_size, fetches, max(paces, default=None))
+
+    def _together(self, action: Callable[[], _Fetch | _Run], batch_size: int) -> list[Any]:
+        return together(
+            self._exchange,
+            action,
+            trouble=lambda own: f"ran out of memory in a trial at batch size {batch_size}" if own.ran_out else None,
+            patience_sec=_STUCK_RANKS_TIMEOUT_SEC + 20 * self._longest_trial_sec,
+        )
+
+    def _fetch(self, batch_size: int) -> _Fetch:
+        try:
+            with self._memory.watch_peak() as self._fetch_peak:
+                self._batches = batches, validation = self._sandbox.fetch(batch_size)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return _Fetch(ran_out=True)
+        finally:
+            self._note_taken(self._fetch_peak, cut_short=True)
+        stages = [batches, validation] if validation else [batches]
+        return _Fetch(
+            ran_out=False,
+            data_allows=min((each.data_allows for each in stages if each.data_allows is not None), default=None),
+            rounds=max((len(fetched.heavy) for each in stages for fetched in each.each), default=0),
+            counted_samples=samples_in(batches.each),
+            declared_samples=batches.loaders.declared_batch_size(),
+            data_ended=any(each.ended for each in batches.each),
+            timed_samples=samples_in(batches.timed),
+            epoch_batches=batches.epoch_batches,
+        )
+
+    def _run_and_time(self, batch_size: int, rounds: int) -> Pace | None:
+        """``None`` if any rank runs out of memory."""
+        runs = [_Run(*each) for each in self._together(partial(self._run_steps, rounds), batch_size)]
+        self._sandbox.steps.validates &= all(each.validates for each in runs)
+        return None if any(each.ran_out for each in runs) else self._pace(max(each.step_sec for each in runs))
+
+    def _run_steps(self, rounds: int) -> _Run:
+        assert self._batches is not None
+        steps, memory, peak = self._sandbox.steps, self._memory, self._fetch_peak
+        # With several ranks, a failure on one could leave the others in a collective of the step.
+        cap_bytes = self._ledger.cap_bytes() if self._exchange.size == 1 else None
+        try:
+            if torch.backends.cudnn.benchmark and not self._session.accelerator.is_cpu:
+                # Autotuning fills the free memory for a moment. With it off, the fit would keep the untuned plans.
+                with memory.capped(cap_bytes):
+                    steps.run(*self._batches, rounds, lambda _: None)
+                memory.release()
+            with memory.watch_peak() as peak, memory.capped(cap_bytes):
+                self._first_timing = steps.run(*self._batches, rounds, peak.end_stretch)
+        except Exception as error:
+            if not steps.is_too_large(error):
+                raise
+            self._note_taken(peak, cut_short=True)
+            return _Run(ran_out=True)
+        peak.note("fetch", self._fetch_peak.by_stretch[REST])
+        peak.peak_bytes = max(peak.peak_bytes, self._fetch_peak.peak_bytes)
+        self._note_taken(peak, cut_short=False)
+        return _Run(peak.squeezed, self._first_timing.step_sec, steps.validates)
+
+    def _note_taken(self, peak: Peak, *, cut_short: bool) -> None:
+        trainer = self._session.trainer
+        costs = [[fetched.cost for fetched in each.each] for each in self._batches or () if each] or [[]]
+        self._taken = Taken(
+            peak,
+            fixed_bytes(trainer, cut_short=cut_short),
+            ran_out=cut_short or peak.squeezed,
+            loaders=list(chain(*costs)),
+            batch_bytes=sum(each.batch_bytes for each in costs[0]),
+            accumulation=trainer.accumulate_grad_batches,
+        )
+
+    def _pace(self, slowest_step_sec: float) -> Pace:
+        assert self._batches is not None
+        (fewest, most, aim_sec), timings, batches = _TIMING[self._objective], [self._first_timing], self._batches[0]
+        with suppress(Exception):  # such as a schedule that the step moves by hand, and that has ended
+            for _ in range(1, max(fewest, min(most, int(aim_sec / slowest_step_sec)))):
+                timings.append(self._sandbox.steps.time_ordinary(batches))
+        step_sec, launch_sec = Timing(*map(statistics.median_low, zip(*timings, strict=True)))
+        step_sec += max(0.0, self._exchange_sec - _BACKWARD_SHARE * step_sec) / self._taken.accumulation
+        return pace(step_sec, launch_sec, [each.cost for each in batches.timed], self._cores)
+
+    def _outcome(self, batch_size: int, fetches: list[_Fetch], slowest: Pace | None) -> TrialOutcome:
         self._ledger.measure_idle()  # only now is every rank idle
         usages = self._ledger.usages(self._taken)
         assert usages[0] is not None
         by_rank = self._exchange.all_gather([usages[0].peak_bytes - usages[0].parts["margin"], usages])
-        rate = 0.0 if ran_out else sum(each.timed_samples or batch_size for each in runs) / slowest.batch_sec
-        measurement = Measurement(batch_size, self._ledger.gauges([each for _, each in by_rank]), ran_out, rate)
+        rate = sum(each.timed_samples or batch_size for each in fetches) / slowest.batch_sec if slowest else 0.0
+        measurement = Measurement(batch_size, self._ledger.gauges([each for _, each in by_rank]), not slowest, rate)
         trial = Trial(batch_size, None, None, fits=False)
-        if not ran_out:
-            epoch_sec = runs[0].epoch_batches and runs[0].epoch_batches * slowest.batch_sec
+        if slowest:
+            epoch_sec = fetches[0].epoch_batches and fetches[0].epoch_batches * slowest.batch_sec
             peak_bytes = max(each for each, _ in by_rank)
             trial = Trial(batch_size, peak_bytes, rate, measurement.fits, epoch_sec, slowest.waits_for_data)
-        counts = [each.counted_samples for each in runs]
+        counts = [each.counted_samples for each in fetches]
         counted = None if None in counts else min(count or 0 for count in counts)
-        fill = Fill(batch_size, counted, runs[0].declared_samples, any(each.data_ended for each in runs))
+        fill = Fill(batch_size, counted, fetches[0].declared_samples, any(each.data_ended for each in fetches))
         return TrialOutcome(trial, measurement, fill)
-
-    def _run_together(self, batch_size: int) -> list[_Run]:
-        by_rank = together(
-            self._exchange,
-            self._run_here,
-            trouble=lambda run: f"ran out of memory in a trial at batch size {batch_size}" if run.ran_out else None,
-            patience_sec=_STUCK_RANKS_TIMEOUT_SEC + 20 * self._longest_trial_sec,
-        )
-        return [_Run(*fields) for fields in by_rank]
-
-    def _run_here(self) -> _Run:
-        steps, peak = self._sandbox.steps, Peak()
-        # With several ranks, a failure on one could leave the others in a collective of the step.
-        cap_bytes = self._ledger.cap_bytes() if self._exchange.size == 1 else None
-        try:
-            with self._memory.watch_peak() as peak:
-                batches, validation = self._sandbox.fetch()
-                peak.end_stretch("fetch")
-                with self._memory.capped(cap_bytes):
-                    steps.run_heavy(batches, validation, peak.end_stretch)
-                    self._first_timing = steps.time_ordinary(batches)
-                    peak.end_stretch(REST)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            self._taken = Taken(peak, steps.fixed_bytes(cut_short=True), ran_out=True)
-            return _Run(ran_out=True)
-        self._batches = batches
-        costs = [each.cost for each in (*batches.each, *(validation.each if validation else ()))]
-        batch_bytes = sum(each.cost.batch_bytes for each in batches.each)
-        fixed = steps.fixed_bytes(cut_short=False)
-        accumulation = self._session.trainer.accumulate_grad_batches
-        self._taken = Taken(peak, fixed, peak.squeezed, costs, batch_bytes, accumulation)
-        declared, ended = batches.loaders.declared_batch_size(), any(each.ended for each in batches.each)
-        timed = samples_in(steps.timed_loaders(batches))
-        return _Run(
-            peak.squeezed,
-            self._first_timing.step_sec,
-            samples_in(batches.each),
-            declared,
-            ended,
-            timed,
-            batches.epoch_batches,
-        )
-
-    def _pace(self, slowest_step_sec: float) -> Pace:
-        """Every rank times the same number of steps, since a step may hold a collective."""
-        assert self._batches is not None
-        (fewest, most, aim_sec), timings = _TIMING[self._objective], [self._first_timing]
-        with suppress(Exception):  # such as a schedule that the step moves by hand, and that has ended
-            for _ in range(1, max(fewest, min(most, int(aim_sec / slowest_step_sec)))):
-                timings.append(self._sandbox.steps.time_ordinary(self._batches))
-        step_sec, launch_sec = Timing(*map(statistics.median_low, zip(*timings, strict=True)))
-        step_sec += max(0.0, self._exchange_sec - _BACKWARD_SHARE * step_sec) / self._taken.accumulation
-        costs = [each.cost for each in self._sandbox.steps.timed_loaders(self._batches)]
-        return pace(step_sec, launch_sec, costs, self._cores)
 
     def _time_gradient_exchange(self) -> float:
         """It also has NCCL take its buffers now, which it would put off until the first backward pass."""

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.trainer import internals
-from lightning_gpu_tools.trainer.loaders import has_plain_batches, rebatched
+from lightning_gpu_tools.trainer.loaders import as_plain, has_plain_batches, rebatched
 
 
 class BatchSizeSetting:
@@ -33,7 +33,7 @@ class BatchSizeSetting:
             )
 
     def _check_passed_loaders(self, stage: internals.Stage) -> None:
-        loaders = self._combined().flattened
+        loaders = list(map(as_plain, self._combined().flattened))
         remedy = f"build the loaders in {self._source.name}() from self.{self._name}."
         if not loaders or not all(map(has_plain_batches, loaders)):
             raise GPUToolsError(
@@ -58,7 +58,7 @@ class BatchSizeSetting:
         self.set_on_modules(size)
         if self._passed is not None:  # copies: the user's own stay as they are
             combined = self._combined()
-            combined.flattened = [rebatched(each, size, each.drop_last) for each in combined.flattened]
+            combined.flattened = [rebatched(each, size, each.drop_last) for each in map(as_plain, combined.flattened)]
             self._source.instance = combined if internals.is_a(self._passed, "CombinedLoader") else combined.iterables
 
     def _combined(self) -> Any:

@@ -108,6 +108,10 @@ def as_on_this_rank(trainer: Trainer, loader: Any, stage: Stage) -> Any:
         )
 
 
+def joins_its_loaders(loader: Any) -> bool:
+    return is_a(loader, "CombinedLoader") and loader._mode != "sequential"
+
+
 def set_sampler_epoch(loader: Any, epoch: int) -> None:
     _set_sampler_epoch(loader, epoch)
 

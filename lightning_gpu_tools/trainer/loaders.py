@@ -7,20 +7,27 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_gpu_tools.diagnosis.readings import LoaderSettings
 from lightning_gpu_tools.trainer import batches, internals
 
+_MOST_TRANSFORMS = 100
+
 
 class Loaders:
-    """Those of one stage, for this rank, at the batch size that is set now."""
+    """Those of one stage, for this rank, at the batch size that is set now.
+
+    Attributes:
+        are_joint: A step gets one batch of each, and not the batches of one after another.
+    """
 
     def __init__(self, trainer: Trainer, stage: internals.Stage) -> None:
         given = internals.requested_loaders(trainer, stage)
+        self.are_joint = stage == "fit" or internals.joins_its_loaders(given)
         self.combined = CombinedLoader(given.iterables if internals.is_a(given, "CombinedLoader") else given)
         self.given: list[Any] = list(self.combined.flattened)
-        self.each = [internals.as_on_this_rank(trainer, loader, stage) for loader in self.given]
+        self.each = [as_plain(internals.as_on_this_rank(trainer, loader, stage)) for loader in self.given]
 
     def stateful_parts(self) -> list[object]:
         """The objects that reading a batch may change."""
@@ -28,7 +35,8 @@ class Loaders:
         samplers = [getattr(loader, "batch_sampler", None) for loader in loaders]
         names = ("dataset", "sampler", "collate_fn")
         parts = [getattr(owner, name, None) for owner in (*loaders, *samplers) for name in names]
-        return [*loaders, *samplers, *(inner for part in parts for inner in with_inner_datasets(part))]
+        inner = (each for part in parts for each in with_inner_datasets(part))
+        return [*loaders, *samplers, *(each for part in inner for each in _with_transforms(part))]
 
     def declared_batch_size(self) -> int | None:
         sizes = [getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in self.each]
@@ -55,6 +63,19 @@ def has_plain_batches(loader: Any) -> bool:
     return (
         isinstance(loader, DataLoader) and loader.batch_size is not None and type(loader.batch_sampler) is BatchSampler
     )
+
+
+def as_plain(loader: Any) -> Any:
+    """One that was given torch's own BatchSampler, as if it had been given that one's arguments."""
+    sampler = getattr(loader, "batch_sampler", None)
+    if isinstance(loader, DataLoader) and loader.batch_size is None and type(sampler) is BatchSampler:
+        return _changed(loader, batch_size=sampler.batch_size, drop_last=sampler.drop_last, sampler=sampler.sampler)
+    return loader
+
+
+def drops_last(loader: Any) -> bool:
+    parts = loader, getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    return any(getattr(each, "drop_last", False) is True and not isinstance(each, DistributedSampler) for each in parts)
 
 
 def is_indexed(loader: Any) -> bool:
@@ -85,6 +106,15 @@ def with_inner_datasets(dataset: Any) -> Iterator[Any]:
             yield from with_inner_datasets(inner)
 
 
+def _with_transforms(owner: Any, depth: int = 0) -> Iterator[Any]:
+    """An augmentation may have a random generator of its own."""
+    yield owner
+    for name, value in getattr(owner, "__dict__", {}).items() if depth < batches.DEEPEST else ():
+        if "transform" in name or "augment" in name:
+            for each in value if isinstance(value, list | tuple) and len(value) < _MOST_TRANSFORMS else [value]:
+                yield from _with_transforms(each, depth + 1)
+
+
 def rebatched(loader: Any, size: int, drop_last: bool) -> Any:
     sampler = BatchSampler(loader.sampler, size, drop_last)
     return _changed(loader, batch_size=size, drop_last=drop_last, batch_sampler=sampler)
@@ -96,7 +126,7 @@ def for_trials(loader: Any, *, most_workers: int = 1, **attributes: Any) -> Any:
         return loader
     workers = min(loader.num_workers, most_workers)
     quiet = {"prefetch_factor": 1 if workers else None, "persistent_workers": False, "pin_memory": False}
-    return _changed(loader, num_workers=workers, **quiet, **attributes)
+    return _changed(loader, num_workers=workers, in_order=True, **quiet, **attributes)
 
 
 def worker_pids(iterator: Any) -> list[int]:

@@ -3,10 +3,9 @@
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
-from types import GeneratorType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.trainer.loaders import with_inner_datasets
@@ -18,58 +17,60 @@ class OneShotStreams:
     """Puts a tee in place of each iterator that holds data. Trials read copies, and the tee keeps what they read."""
 
     def __init__(self) -> None:
-        self._places: list[tuple[dict[str, Any], str, Any]] = []
+        self._places: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
         self._tees: dict[int, Any] = {}  # by the id of the iterator, which the tee keeps alive
 
     def keep(self, owners: Iterable[object]) -> None:
         for attributes in (getattr(owner, "__dict__", {}) for owner in owners):
             for name, value in list(attributes.items()):
-                if _is_plain_iterator(value) and not any(
-                    attributes is held and name == key for held, key, _ in self._places
-                ):
+                if _is_plain_iterator(value) and (id(attributes), name) not in self._places:
                     if id(value) not in self._tees:
                         self._tees[id(value)] = itertools.tee(value, 1)[0]
-                    self._places.append((attributes, name, self._tees[id(value)]))
+                    self._places[id(attributes), name] = attributes, self._tees[id(value)]
         self.rewind()
 
     def rewind(self) -> None:
         copies = {id(tee): copy.copy(tee) for tee in self._tees.values()}
-        for attributes, name, tee in self._places:
+        for (_, name), (attributes, tee) in self._places.items():
             attributes[name] = copies[id(tee)]
+
+    def hand_back(self) -> None:
+        """For good. A tee that stayed at the start would keep every sample of the run."""
+        self.rewind()
+        self._places.clear()
+        self._tees.clear()
 
 
 def stream_holders(loader: Any) -> list[Any]:
-    """The datasets of a loader that reads a stream, or the iterable that stands in for a loader."""
+    """What a loader iterates over: its samplers, the datasets of a stream, or the iterable that stands in for it."""
     if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        return []
+        return [
+            each
+            for part in (loader.sampler, loader.batch_sampler)
+            for each in with_inner_datasets(part)
+            if each is not None
+        ]
     return list(with_inner_datasets(getattr(loader, "dataset", loader)))
 
 
 def held_iterators(loader: Any) -> list[Any]:
-    """What reading it uses up. A dataset that is its own iterator keeps its place in attributes, which are put back."""
+    """What reading it uses up. An object that is its own iterator keeps its place in attributes, which are put back."""
     parts = (each for holder in stream_holders(loader) for each in (holder, *getattr(holder, "__dict__", {}).values()))
     streams = (each for each in parts if isinstance(each, Iterator) or hasattr(type(each), "get_nowait"))
-    return [each for each in streams if not isinstance(each, IterableDataset)]
-
-
-def refuse_a_spent_sampler(loader: Any) -> None:
-    if any(isinstance(getattr(loader, name, None), GeneratorType) for name in ("sampler", "batch_sampler")):
-        raise GPUToolsError(
-            "The loader's sampler is a generator, which can be read only once, so a batch-size search would take "
-            "samples away from the run. Make it a list, or a class with __iter__."
-        )
+    return [each for each in streams if not isinstance(each, IterableDataset | Sampler)]
 
 
 def refuse_what_cannot_be_rewound(loader: Any, rebuilt: Any) -> None:
     """Of two loaders that were built one after the other, with the streams rewound in between."""
     shared = [each for each in held_iterators(loader) if any(each is other for other in held_iterators(rebuilt))]
+    # Those that hold a tee must be the very ones that the run will read.
     is_kept = any(a is b for a in stream_holders(loader) for b in stream_holders(rebuilt))
     for stream in shared:
         if not (is_kept and type(stream) is _Tee):
             raise GPUToolsError(
-                f"This {type(getattr(loader, 'dataset', loader)).__name__} holds a {type(stream).__name__} that can be "
-                "read only once, so a batch-size search would take samples away from the run. Open the stream in "
-                "__iter__, or drop the finder."
+                f"The loader reads from a {type(stream).__name__} that can be read only once, so a batch-size search "
+                "would take samples away from the run. Open it in the __iter__ of the dataset or the sampler, or drop "
+                "the finder."
             )
 
 
