@@ -6,10 +6,13 @@ under the ceiling: real fits bisect it, and then go on upwards in steps of 1% un
 shuffling can favour a size. Lightning's finder has no ceiling to aim for, so its result may be above 100%.
 """
 
+import ctypes
+import itertools
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +28,7 @@ from tests.devices import SimulatedGPU
 
 CARD_BYTES, WASTE, CEILING, NEIGHBOUR_BYTES = 512 * MiB, 0.05, 0.9, 278 * MiB
 FEWEST_SHARE, MOST_SIZES = 0.95, 6
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's
 
 
 class OverCeiling(Exception):
@@ -75,6 +79,10 @@ def search_and_fit(name: str, mode: str) -> tuple[int, int, int, float | None]:
 
 
 def on_new_card(neighbour_bytes: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    torch.set_num_threads(1)
+    # The simulation keeps its tensors in RAM. Reusing freed pages makes it several times faster.
+    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         machine = simgpu.Machine.create(tempfile.mkdtemp(), 1, CARD_BYTES)
         if neighbour_bytes:
@@ -91,26 +99,28 @@ def in_new_process(*arguments: Any) -> Any:
         return pool.submit(on_new_card, *arguments).result()
 
 
+def compare(name: str, neighbour_bytes: int) -> str:
+    run = partial(in_new_process, neighbour_bytes)
+    rows = {mode: run(search_and_fit, name, mode) for mode in ("ours", "power", "binsearch")}
+    limit, lines = common.true_limit(partial(run, fits, name), rows["ours"][0]), []
+    for mode, (size, sizes, failed, share) in rows.items():
+        met = size >= FEWEST_SHARE * limit and sizes <= MOST_SIZES and not failed and (share or 2) <= 1
+        lines.append(
+            f"{name:13}{'neighbour' if neighbour_bytes else 'alone':10}{limit:>11}{mode:>11}{size:>7}"
+            f"{size / limit:>10.1%}{sizes:>7}{failed:>8}{'OOM' if share is None else f'{share:.1%}':>10}"
+            f"{'  target missed' if mode == 'ours' and not met else ''}"
+        )
+    return "\n".join(lines)
+
+
 def main() -> None:
     print(f"Simulated GPU on {common.describe_machine('cpu')}")
     print(
         f"{'':23}{'true limit':>11}{'finder':>11}{'batch':>7}{'of limit':>10}{'sizes':>7}{'failed':>8}{'fit peak':>10}"
     )
-    for name in MODELS:
-        for neighbour_bytes in (0, NEIGHBOUR_BYTES):
-            rows = {
-                mode: in_new_process(neighbour_bytes, search_and_fit, name, mode)
-                for mode in ("ours", "power", "binsearch")
-            }
-            limit = common.true_limit(lambda size: in_new_process(neighbour_bytes, fits, name, size), rows["ours"][0])  # noqa: B023
-            for mode, (size, sizes, failed, share) in rows.items():
-                met = size >= FEWEST_SHARE * limit and sizes <= MOST_SIZES and not failed and (share or 2) <= 1
-                print(
-                    f"{name:13}{'neighbour' if neighbour_bytes else 'alone':10}{limit:>11}{mode:>11}{size:>7}"
-                    f"{size / limit:>10.1%}{sizes:>7}{failed:>8}{'OOM' if share is None else f'{share:.1%}':>10}"
-                    f"{'  target missed' if mode == 'ours' and not met else ''}",
-                    flush=True,
-                )
+    with ThreadPoolExecutor(2) as cases:  # nothing here is timed
+        for text in cases.map(compare, *zip(*itertools.product(MODELS, (0, NEIGHBOUR_BYTES)), strict=True)):
+            print(text, flush=True)
 
 
 if __name__ == "__main__":

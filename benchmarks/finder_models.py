@@ -44,7 +44,7 @@ class MLP(Workload):
     def __init__(self, batch_size: int = 2) -> None:
         super().__init__(batch_size)
         self.net = nn.Sequential(nn.Linear(64, 16_384), nn.GELU(), nn.Linear(16_384, 64), nn.GELU(), nn.Linear(64, 10))
-        self.data = TensorDataset(torch.randn(8000, 64), torch.randint(10, (8000,)))
+        self.data = TensorDataset(torch.randn(6000, 64), torch.randint(10, (6000,)))
 
     def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.net(inputs), labels)
@@ -56,7 +56,7 @@ class CNN(MLP):
         stages = [(nn.Conv2d(16 if i else 3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for i in range(4)]
         head = nn.AvgPool2d(12), nn.Flatten(), nn.Linear(256, 10)
         self.net = nn.Sequential(*(layer for stage in stages for layer in stage), *head)
-        self.data = TensorDataset(torch.randn(1200, 3, 48, 48), torch.randint(10, (1200,)))
+        self.data = TensorDataset(torch.randn(900, 3, 48, 48), torch.randint(10, (900,)))
 
 
 class PaddedTransformer(Workload):

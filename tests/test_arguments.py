@@ -147,5 +147,5 @@ def test_findings_and_errors_import_without_torch():
     "sizes", [7, [], " ", [1, -2], [[1, 2], [3, 4]], [1, float("nan")], ["long"], {0: 5, 1: 9}, {3, 4}]
 )
 def test_sample_sizes_that_are_not_one_number_for_each_sample_are_refused(sizes):
-    with pytest.raises(ValueError, match="one number of at least 0 for each sample"):
+    with pytest.raises(ValueError, match="sample_sizes is not allowed"):
         MemoryAwareBatchSizeFinder(sample_sizes=sizes)

@@ -343,3 +343,21 @@ def test_an_error_that_may_mean_memory_is_believed_once_a_smaller_batch_has_run(
     NoEngine.most = 0
     with pytest.raises(GPUToolsError, match="unable to find an engine"):
         found(CPU(), NoEngine())
+
+
+def test_a_manual_step_that_is_heavy_only_when_it_trains_its_second_optimizer(gpu):
+    class Adversarial(Hungry):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(self.net[layer].parameters()) for layer in (0, 3)]
+
+        def training_step(self, batch, batch_idx):
+            is_generators_turn = batch_idx % 5 == 4
+            self.take(len(batch[0]) * (3 if is_generators_turn else 1))
+            self.manual_backward(self.loss(batch))
+            self.optimizers()[is_generators_turn].step()
+
+    finder = MemoryAwareBatchSizeFinder(with_room(gpu, 300))
+    fit(gpu, Adversarial(), [finder], max_steps=6)
+    assert (70 if gpu.name == "cuda" else 94) < finder.result.batch_size < 100

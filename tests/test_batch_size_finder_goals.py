@@ -44,7 +44,9 @@ def test_largest_reports_the_plateau_and_prints_one_table(gpu, said):
     assert finding.evidence["samples_per_sec"] == pytest.approx(50, rel=0.1)
     assert 'objective="fastest"' in finding.advice
     (text,) = lines_with(said, "samples/s    epoch time")
-    assert re.search(r"batch size 15, limited by device-memory\. It takes \d+ MiB of GPU memory", text)
+    assert re.search(
+        r"batch size 15, limited by device-memory\. With \d+ MiB of margin, it comes to .* GPU memory", text
+    )
     assert re.search(r"\n +15 +[\d.]+ [MG]iB +[\d.]+ +3 min \d+ s  chosen", text)  # 10,000 samples at 50 a second
     assert len(text.splitlines()) == 2 + len(finder.result.trials)
 

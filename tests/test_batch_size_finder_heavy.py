@@ -178,17 +178,21 @@ def test_under_ddp_the_order_of_every_epoch_is_foreseen(new_machine):
     assert 0.91 * 300 < max(first_mib, second_mib) < 300
 
 
-@pytest.mark.parametrize("form", ["list", "tensor", "attribute", "function", "before a split"])
+@pytest.mark.parametrize("form", ["list", "tensor", "attribute", "function", "before a split", "of two datasets"])
 def test_sizes_from_the_user_spare_the_scan(gpu, form):
     texts = Texts(one_long(1000, 777))
     forms = {"tensor": torch.tensor(texts.lengths), "attribute": " lengths", "function": lambda data: data.lengths}
-    data = Subset(texts, range(500, 1000)) if form == "before a split" else texts
+    forms["of two datasets"] = "lengths"
+    data = {"before a split": Subset(texts, range(500, 1000)), "of two datasets": Texts([5] * 99) + texts}.get(
+        form, texts
+    )
     model = Reader(data, padded, 0.03, shuffle=True)
     assert 95 <= fitted(gpu, model, sample_sizes=forms.get(form, texts.lengths), scan_sec=0).batch_size <= 100
 
 
 @pytest.mark.parametrize(
-    ("sizes", "message"), [([1, 2, 3], "3 sizes, for 50 samples"), ("length", "no attribute 'length'")]
+    ("sizes", "message"),
+    [([1, 2, 3], "3 sizes, for 50 samples"), ("length", "no attribute 'length'"), (len, "the whole dataset")],
 )
 def test_sizes_that_do_not_suit_the_dataset_are_named(gpu, sizes, message):
     with pytest.raises(GPUToolsError, match=f"sample_sizes doesn't suit this Texts.*{message}"):

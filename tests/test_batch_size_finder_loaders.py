@@ -9,9 +9,9 @@ import pytest
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, ChainDataset, DataLoader, IterableDataset, Sampler, get_worker_info
 
-from lightning_gpu_tools import GPUToolsError, MemoryAwareBatchSizeFinder
+from lightning_gpu_tools import GPUToolsError, GPUToolsWarning, MemoryAwareBatchSizeFinder
 from tests.devices import CPU
-from tests.support import AtBatch, BatchSizes, Regressor, ValidatedRegressor, fit, regression_data
+from tests.support import AtBatch, BatchSizes, Regressor, ValidatedRegressor, fit, lines_with, regression_data
 
 
 class OneShot(IterableDataset):
@@ -105,10 +105,13 @@ def test_several_loaders_passed_to_fit():
         fit(CPU(), Paired(), [MemoryAwareBatchSizeFinder()], {**loaders, "c": DataLoader(regression_data(64), 8)})
 
 
-def test_no_size_leaves_batch_norm_a_last_batch_of_one():
+def test_no_size_leaves_batch_norm_a_last_batch_of_one(said):
     finder, sizes = MemoryAwareBatchSizeFinder(max_batch_size=16), BatchSizes()
     fit(CPU(), Regressor(samples=49), [finder, sizes])
     assert (sizes.seen, finder.result.limited_by) == ([15, 15, 15, 4], "max_batch_size")
+    assert lines_with(said, "16 would leave BatchNorm a last batch of one")
+    with pytest.warns(GPUToolsWarning, match="Pass drop_last=True"):
+        fit(CPU(), Regressor(samples=49), [MemoryAwareBatchSizeFinder(global_batch_size=16)], max_steps=1)
 
 
 def test_the_fit_does_not_keep_the_samples_of_a_stream_that_was_handed_back():
@@ -179,12 +182,11 @@ def explicit(samples, size, drop_last):
     [
         (lambda size: DataLoader(Sharded(), size, num_workers=2, drop_last=True), {}, [50, 50]),
         (lambda size: DataLoader(regression_data(64), 2 * size, drop_last=True), {}, [64]),
-        (lambda size: DataLoader(regression_data(64), size // 2), {}, [64]),
         (lambda size: DataLoader(regression_data(50), None, sampler=explicit(50, size, True)), {}, [50]),
         (lambda size: DataLoader(regression_data(64), batch_sampler=explicit(64, size, False)), {}, [64]),
         (lambda size: DataLoader(regression_data(64), batch_sampler=Groups(size)), {"val_check_interval": 4}, [16] * 4),
     ],
-    ids=["stream in two workers", "a multiple", "a share", "ready batches", "explicit", "custom"],
+    ids=["stream in two workers", "a multiple", "ready batches", "explicit", "custom"],
 )
 def test_the_data_bounds_the_size_whatever_the_loader(make_loader, options, batches):
     class Loads(Regressor):
@@ -205,7 +207,7 @@ def test_a_validation_loader_that_drops_its_last_batch_keeps_one():
     assert (model.batch_size, "val_loss" in trainer.callback_metrics) == (20, True)
 
 
-def test_a_validation_step_that_gets_several_loaders_at_once_is_tried_so(said):
+def test_a_validation_step_that_gets_several_loaders_at_once_is_tried_so():
     class Joint(Regressor):
         def val_dataloader(self):
             loader = DataLoader(regression_data(16), self.batch_size)

@@ -442,3 +442,35 @@ def test_a_step_that_writes_to_its_batch_gets_it_whole_each_time():
     finder = MemoryAwareBatchSizeFinder(max_batch_size=8)
     fit(CPU(), Shifts(), [finder])
     assert finder.result.batch_size == 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            {"max_batch_size": 8, "global_batch_size": 32},
+            "keeps its batch size of 16, though that is above max_batch_size=8",
+        ),
+        ({"ceiling": "50MiB", "global_batch_size": 32}, "over the ceiling of 50 MiB"),
+        ({}, "had global_batch_size=32, and goes on with a global batch of 16"),
+    ],
+)
+def test_a_resumed_fit_warns_of_arguments_that_no_longer_agree_with_it(tmp_path, arguments, message):
+    finder = MemoryAwareBatchSizeFinder(max_batch_size=16, global_batch_size=32)
+    fit(CPU(), Regressor(), [finder]).save_checkpoint(path := tmp_path / "saved.ckpt")
+    with pytest.warns(UserWarning, match=message):
+        make_trainer(CPU(), [MemoryAwareBatchSizeFinder(**arguments)], max_epochs=2).fit(Regressor(), ckpt_path=path)
+
+
+def test_the_size_in_the_kwargs_of_a_datamodule_like_pygs():
+    class Graphs(LightningDataModule):
+        def __init__(self, **kwargs):
+            super().__init__()
+            self.kwargs = kwargs
+
+        def train_dataloader(self):
+            return DataLoader(regression_data(64), **self.kwargs)
+
+    sizes = BatchSizes()
+    fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder(max_batch_size=32), sizes], Graphs(batch_size=4))
+    assert sizes.seen == [32, 32]

@@ -106,7 +106,7 @@ class NeedsAHook(OwnSize):
 )
 def test_an_evaluation_that_cannot_be_searched_still_runs(model_class, reason):
     model, finder = model_class(), MemoryAwareBatchSizeFinder()
-    with pytest.warns(GPUToolsWarning, match=rf"leaves the batch size of test\(\) as it is\. .*{reason}"):
+    with pytest.warns(GPUToolsWarning, match=rf"the batch size of test\(\) stays as it is\. .*{reason}"):
         run(make_trainer(CPU(), [finder]), "test", model)
     assert (model.sizes, model.batch_size, finder.result) == ([10, 10], 4, None)
 

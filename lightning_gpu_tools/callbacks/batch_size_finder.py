@@ -70,7 +70,9 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
         self.scan_sec = 0.0 if scan_sec == 0 else arguments.positive_number("scan_sec", scan_sec, allowed)
 
     def _size_or_none(self, name: str, value: int | None) -> int | None:
-        return None if value is None else arguments.whole_number(name, value, minimum=self.min_batch_size)
+        if value is not None and (value := arguments.whole_number(name, value, minimum=1)) < self.min_batch_size:
+            raise arguments.refusal(name, value, f"a size of at least {self.min_batch_size}, which is min_batch_size")
+        return value
 
     @property
     def results(self) -> dict[str, BatchSizeResult]:
@@ -111,8 +113,8 @@ def _checked_sample_sizes(value: Any) -> SampleSizes | None:
         return value.strip()
     try:
         return checked_sizes(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
         raise ValueError(
-            f"This sample_sizes, a {type(value).__name__}, is not allowed. Use one number of at least 0 for each "
-            "sample, the name of the dataset's attribute that has those, or a function of the dataset."
+            f"sample_sizes is not allowed. {str(error).rstrip('.')}. Use the samples' sizes, the name of the dataset's "
+            "attribute that has them, or a function of the dataset."
         ) from None

@@ -18,7 +18,8 @@ class AllowedSizes:
         self.lowest, self.largest = lowest, math.inf if largest is None else largest
         self.bound: Literal["dataset", "max_batch_size", "global_batch_size"] = "max_batch_size"
         self._divisors = None if share is None else divisors(share)
-        self._epoch_samples: set[int] = set()
+        self._ends: set[int] = set()  # the samples in each epoch that may end on a short batch
+        self._avoided_ends: set[int] = set()
         if share is not None and share < self.largest:
             self.largest, self.bound = share, "global_batch_size"
 
@@ -29,17 +30,21 @@ class AllowedSizes:
             self.largest, self.bound = samples, "dataset"
 
     def avoid_a_last_batch_of_one(self, epoch_samples: int) -> None:
-        """For a model with BatchNorm, which refuses that. It gives way where it would leave no size."""
-        if epoch_samples not in self._epoch_samples and self._divisors is None:
-            self._epoch_samples.add(epoch_samples)
+        """For a model with BatchNorm, which refuses that. It gives way to a global batch, and if it leaves no size."""
+        self._ends.add(epoch_samples)
+        if epoch_samples not in self._avoided_ends and self._divisors is None:
+            self._avoided_ends.add(epoch_samples)
             if self.at_most(min(self.largest, self.lowest + 64), or_else=0) < 2:
-                self._epoch_samples.remove(epoch_samples)
+                self._avoided_ends.remove(epoch_samples)
+
+    def leaves_a_last_batch_of_one(self, size: float) -> bool:
+        return any(samples % size == 1 for samples in self._ends)
 
     def allow_a_last_batch_of_one(self) -> None:
-        self._epoch_samples.clear()
+        self._avoided_ends.clear()
 
     def __contains__(self, size: int) -> bool:
-        if not self.lowest <= size <= self.largest or any(samples % size == 1 for samples in self._epoch_samples):
+        if not self.lowest <= size <= self.largest or any(samples % size == 1 for samples in self._avoided_ends):
             return False
         return self._divisors is None or size in self._divisors
 

@@ -12,9 +12,10 @@ from lightning_gpu_tools.sizes import MiB, format_bytes
 Limit = Literal["device-memory", "host-memory", "throughput", "dataset", "max_batch_size", "global_batch_size"]
 
 FAST_ENOUGH = 0.95  # of the best throughput
+_SLOWER = 0.8
 _REASONS = {
     "throughput": "It is the smallest within 5% of the best speed.",
-    "dataset": "The data allows no larger one; max_batch_size keeps an epoch longer.",
+    "dataset": "A larger one would be more than the data, or leave fewer batches than the Trainer needs.",
     "max_batch_size": "",
     "global_batch_size": "",
 }
@@ -29,6 +30,7 @@ class Trial:
         samples_per_sec: Over all ranks, with an ordinary batch, and no more than the loader can deliver.
         fits: Whether it stayed under every ceiling, with the margin.
         epoch_sec: An epoch's batches at that rate. ``None`` if the loader has no length.
+        over: Which memory was too full, with the margin: ``"GPU memory"``, ``"RAM"`` or ``"/dev/shm"``.
         waits_for_data: The loader, and not the step, sets that rate.
     """
 
@@ -38,6 +40,7 @@ class Trial:
     fits: bool
     epoch_sec: float | None = None
     waits_for_data: bool = False
+    over: str | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class BatchSizeResult:
         remarks = {
             "chosen": trial.batch_size == self.batch_size,
             "out of memory": trial.peak_bytes is None,
-            "over a ceiling": trial.peak_bytes is not None and not trial.fits,
+            f"too little {trial.over or 'memory'} left": trial.peak_bytes is not None and not trial.fits,
             "waits for data": trial.waits_for_data,
         }
         return ", ".join(text for text, applies in remarks.items() if applies)
@@ -91,31 +94,30 @@ def explained(limit: Limit, gauges: Sequence[Gauge]) -> str:
         "of margin": gauge.parts.get("margin", 0),
     }
     included = " and ".join(f"{format_bytes(size)} {what}" for what, size in shares.items() if size >= MiB)
-    text = f"It takes {format_bytes(gauge.used_bytes)} of {gauge.name}, of {format_bytes(gauge.ceiling_bytes)} allowed"
-    return f"{text}, with {included}." if included else f"{text}."
+    text = f"{format_bytes(gauge.used_bytes)} of the {format_bytes(gauge.ceiling_bytes)} of {gauge.name} allowed."
+    return f"With {included}, it comes to {text}" if included else f"It comes to {text}"
 
 
 def plateau(result: BatchSizeResult) -> Finding | None:
     """Where a batch that is at least twice as large buys under 5% more speed."""
     timed = sorted((each for each in result.trials if each.fits), key=lambda each: each.batch_size)
-    rates = [each.samples_per_sec or 0.0 for each in timed]
-    knee, largest = (
-        next(each for each, rate in zip(timed, rates, strict=True) if rate >= FAST_ENOUGH * max(rates)),
-        timed[-1],
-    )
-    if largest.batch_size < 2 * knee.batch_size and result.limited_by != "throughput":
-        return None
-    if knee is largest:
+    rates, largest = [each.samples_per_sec or 0.0 for each in timed], timed[-1]
+    knee = next(each for each, rate in zip(timed, rates, strict=True) if rate >= FAST_ENOUGH * max(rates))
+    if knee is largest or (largest.batch_size < 2 * knee.batch_size and result.limited_by != "throughput"):
         return None
     message = (
         f"Speed levels off by batch size {knee.batch_size:,}, at {rounded(knee.samples_per_sec or 0)} samples/s. "
         f"A batch of {largest.batch_size:,} runs at {rounded(rates[-1])}, and takes "
         f"{format_bytes(largest.peak_bytes or 0)} against {format_bytes(knee.peak_bytes or 0)}."
     )
-    if largest.waits_for_data:
+    if rates[-1] < _SLOWER * max(rates):
+        advice = "A larger batch is slower here, as happens once it outgrows the caches or needs more padding."
+    elif largest.waits_for_data:
         advice = "The loader sets the pace, whatever the batch size: give it more workers, or make a sample cheaper."
     else:
-        advice = "The device is fully busy from there on, so a larger batch only means fewer, longer steps."
+        advice = (
+            "The time of a step grows with the batch from there on, so a larger batch only means fewer, longer steps."
+        )
     if result.batch_size >= 2 * knee.batch_size:
         advice += ' objective="fastest" takes the smaller batch, and leaves the memory free.'
     evidence = {

@@ -12,6 +12,7 @@ _TITLES = {
     "activation": "activations",
     "bucket": "DDP's buckets",
     "callback": "other callbacks",
+    "compiler": "torch.compile",
     "context": "the context",
     "process": "the process itself",
     "loader": "loader workers and their batches",
@@ -33,7 +34,7 @@ def does_not_fit(batch_size: int, gauge: Gauge, *, ran_out: bool, full_precision
     remedies = ["Wait for the other processes or end them, or move to another device."] if is_crowded else []
     remedies += _remedies(batch_size, gauge, room_bytes, full_precision)
     if gauge.name != "/dev/shm" and own_bytes < gauge.total_bytes - gauge.others_bytes > 1.05 * room_bytes:
-        remedies.append(f"Or raise {'host_ceiling' if gauge.kind == 'host-memory' else 'the ceiling'}.")
+        remedies.append(f"There is room for a higher {'host_ceiling' if gauge.kind == 'host-memory' else 'ceiling'}.")
     evidence = {
         "cause": "other-processes" if is_crowded else "job-too-large",
         "batch_size": batch_size,

@@ -1,5 +1,6 @@
 """The finder's part in one run: whether to search, and what to do with the size."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -12,6 +13,7 @@ from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
 from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.device_memory import CardMemory, DeviceMemory, Peak, is_out_of_memory
 from lightning_gpu_tools.hardware.resident_memory import ResidentMemory
+from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.sizing.fixed_memory import weight_bytes
 from lightning_gpu_tools.sizing.global_batch import GlobalBatch
 from lightning_gpu_tools.sizing.ledger import Ledger, Taken
@@ -125,13 +127,14 @@ class Finder(Member):
         result = BatchSizeResult.from_dict(self._results["fit"]) if "fit" in self._results else None
         if result:
             self.say_once(f"training goes on at batch size {result.batch_size}, with no new search.")
+            self._warn_of_what_has_no_effect(result)
         elif self.trainer.ckpt_path is not None:
             self.say_once("the checkpoint was made without a search, so the batch size stays as it is.")
         else:
             result = self._search()
         if result is None:
-            if self._global_batch and self.trainer.is_global_zero and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-                notices.warn(f"{self.name}: without a search, global_batch_size is not applied.")
+            if self._global_batch and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+                self._warn("without a search, global_batch_size is not applied.")
             return
         self._keep(self._with_accumulation_set(result))
         setting.apply(result.batch_size)
@@ -142,11 +145,31 @@ class Finder(Member):
                 "If you read estimated_stepping_batches that early, it is stale: read it in configure_optimizers."
             )
 
+    def _warn_of_what_has_no_effect(self, stored: BatchSizeResult) -> None:
+        settings, size = self._settings, stored.batch_size
+        peak_bytes = next((each.peak_bytes for each in stored.trials if each.batch_size == size), None) or 0
+        most_bytes = settings.ceiling.size_bytes or math.inf
+        if (memory := self._memory()) is not None:  # it may be a smaller card now
+            most_bytes = min(most_bytes, (settings.ceiling.share or 1) * memory.capacity().total_bytes)
+        conflicts = {
+            f"is below min_batch_size={settings.min_batch_size}": size < settings.min_batch_size,
+            f"is above max_batch_size={settings.max_batch_size}": size > (settings.max_batch_size or size),
+            f"took {format_bytes(peak_bytes)}, which is over the ceiling of {settings.ceiling}": peak_bytes
+            > most_bytes,
+        }
+        for text in (text for text, applies in conflicts.items() if applies):
+            self._warn(
+                f"a resumed fit keeps its batch size of {size}, though that {text}. For another, remove the finder."
+            )
+
     def _with_accumulation_set(self, result: BatchSizeResult) -> BatchSizeResult:
+        users, stored = self.trainer.accumulate_grad_batches, result.global_batch_size
+        now = self._global_batch.size if self._global_batch else result.batch_size * users * self.trainer.world_size
+        if stored not in (None, now):
+            self._warn(f"the fit had global_batch_size={stored}, and goes on with a global batch of {now}.")
         if self._global_batch is None:
             return replace(result, accumulate_grad_batches=None, global_batch_size=None)
-        accumulation, users = self._global_batch.accumulation(result.batch_size), self.trainer.accumulate_grad_batches
-        if users not in (1, accumulation):
+        if users not in (1, accumulation := self._global_batch.accumulation(result.batch_size)):
             self.say_once(f"global_batch_size changes accumulate_grad_batches from {users} to {accumulation}.")
         self.trainer.accumulate_grad_batches = accumulation
         return replace(result, accumulate_grad_batches=accumulation, global_batch_size=self._global_batch.size)
@@ -183,8 +206,11 @@ class Finder(Member):
         self.outcome.write_home()
 
     def _keep_size(self, reason: str) -> None:
+        self._warn(f"the batch size of {self._stage}() stays as it is. {reason}")
+
+    def _warn(self, text: str) -> None:
         if self.trainer.is_global_zero:
-            notices.warn(f"{self.name} leaves the batch size of {self._stage}() as it is. {reason}")
+            notices.warn(f"{self.name}: {text}")
 
     def after_batch(self) -> None:
         # Left alone, malloc's heap keeps more and more of what steps have freed. A trial saw only a few steps of that.

@@ -62,7 +62,7 @@ class GlobalBatch:
     def described(self, batch_size: int, likely_limit: float) -> str:
         text = f"A global batch of {self.size:,} is {composition(batch_size, self.share // batch_size, self._ranks)}."
         if 2 * batch_size < (possible := int(min(likely_limit, self.share))):  # it has no larger divisor
-            text += f" Batches of up to {possible:,} would fit, for another global batch. "
+            text += f" It has no larger divisor up to {possible:,}. "
             text += nearby_global_batches(self.size, self._ranks, possible // 2 + 1, possible)
         return text
 

@@ -18,6 +18,7 @@ from lightning_gpu_tools.trainer.session import Member
 
 _SHARED_MEMORY_SHARE = 0.9
 _WORKER_NOISE_BYTES = 2 * MiB
+_COMPILER_BYTES = 128 * MiB  # what torch.compile loads and keeps for a small model; trials run without it
 
 
 class Taken(NamedTuple):
@@ -88,6 +89,8 @@ class Ledger:
         measured = {**taken.fixed, "process": max(0, self._held_bytes - taken.fixed["weight"])}
         parts = _apportioned(max(peak.peak_bytes, sum(measured.values()) if taken.ran_out else 0), measured)
         late = {"context": self._context_bytes, "bucket": 0, "callback": 0}
+        if self._on_cpu and internals.is_compiled(self._trainer):
+            late["compiler"] = _COMPILER_BYTES
         if "gradient" in taken.fixed:
             if internals.is_a(self._trainer.strategy, "DDPStrategy"):
                 # DDP builds its buckets twice. A card's allocator keeps the first set, for the stream that made it.
@@ -102,7 +105,7 @@ class Ledger:
         stretches = {name: size + late["callback"] for name, size in peak.by_stretch.items() if name != REST}
         waste = peak.peak_bytes / max([1, *peak.by_stretch.values()])
         return self._idle._replace(
-            floor_bytes=sum(parts.values()) - growth_bytes + late["context"] + late["bucket"],
+            floor_bytes=sum(parts.values()) - growth_bytes + sum(late.values()) - late["callback"],
             parts={**parts, **late, "margin": margin_bytes},
             demand=Demand(stretches, waste * (1 + drift), memory.grain_bytes, memory.noise_bytes),
         )

@@ -3,13 +3,13 @@
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lightning_gpu_tools.diagnosis.heavy_batches import Extents, Rows
 from lightning_gpu_tools.errors import GPUToolsError
@@ -52,16 +52,25 @@ def given_sizes(sample_sizes: SampleSizes, dataset: Any, *, required: bool) -> M
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         if not required:
             return None
-        raise GPUToolsError(f"sample_sizes doesn't suit this {type(dataset).__name__}: {error}") from error
+        hint = " A function gets the whole dataset, not one sample." if callable(sample_sizes) else ""
+        raise GPUToolsError(
+            f"sample_sizes doesn't suit this {type(dataset).__name__}. {str(error).rstrip('.')}.{hint}"
+        ) from error
     return Measured(np.arange(len(sizes)), sizes[:, None], len(sizes), is_whole=True, mean_bytes=None)
 
 
 def checked_sizes(sizes: Any) -> Extents:
-    if isinstance(sizes, Mapping | Set):
-        raise ValueError("it must give the sizes in the order of the samples.")
+    if isinstance(sizes, Mapping | Set) or not isinstance(sizes, Iterable):
+        raise ValueError(
+            f"It must give one number for each sample, in their order, and not one {type(sizes).__name__}."
+        )
     values = np.asarray(sizes.tolist() if hasattr(sizes, "tolist") else list(sizes), dtype=np.float64)
-    if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
-        raise ValueError("it must give one number of at least 0 for each sample.")
+    if values.ndim != 1 or not len(values):
+        raise ValueError(f"It must give one number for each sample, and not the shape {values.shape}.")
+    if len(bad := np.flatnonzero(~(np.isfinite(values) & (values >= 0)))):
+        raise ValueError(
+            f"It must give one number for each sample, of at least 0, and entry {bad[0]} is {values[bad[0]]:g}."
+        )
     return values
 
 
@@ -74,8 +83,10 @@ def _sizes_of(sample_sizes: SampleSizes, dataset: Any) -> Extents:
         else:
             sizes = checked_sizes(sample_sizes(dataset) if callable(sample_sizes) else sample_sizes)
         if len(sizes) != len(dataset):
-            raise ValueError(f"it has {len(sizes):,} sizes, for {len(dataset):,} samples.")
+            raise ValueError(f"It has {len(sizes):,} sizes, for {len(dataset):,} samples.")
     except (AttributeError, ValueError):
+        if isinstance(dataset, ConcatDataset) and isinstance(sample_sizes, str):
+            return np.concatenate([_sizes_of(sample_sizes, each) for each in dataset.datasets])
         if not isinstance(dataset, Subset):
             raise
         sizes = _sizes_of(sample_sizes, dataset.dataset)[np.asarray(dataset.indices)]
@@ -84,7 +95,7 @@ def _sizes_of(sample_sizes: SampleSizes, dataset: Any) -> Extents:
 
 def scan(loader: Any, limit_sec: float, rank: int, say: Callable[[str], None]) -> Measured:
     """Through the loader's own workers, in an order that is spread over the whole dataset at any time."""
-    samples, one_size, table = len(loader.dataset), _has_one_size(loader), _Table()
+    samples, one_size, table = len(loader.dataset), has_one_size(loader), _Table()
     order, workers = _SpreadOrder(samples, rank), 0 if one_size else loader.num_workers
     started_sec, progress_sec = time.monotonic(), _PROGRESS_SEC
     for chunk in for_trials(loader, most_workers=workers, batch_sampler=order, collate_fn=Measuring(loader.collate_fn)):
@@ -126,7 +137,7 @@ class _Table:
         return np.column_stack([each for name, each in self._columns.items() if name == SIZE or min(each) < max(each)])
 
 
-def _has_one_size(loader: Any) -> bool:
+def has_one_size(loader: Any) -> bool:
     dataset = loader.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset

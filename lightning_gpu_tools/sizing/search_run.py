@@ -108,32 +108,47 @@ class SearchRun:
             self._search.measurements.append(outcome.measurement)
 
     def _conclude(self) -> BatchSizeResult:
-        search, member, global_batch = self._search, self._member, self._global_batch
+        search, global_batch = self._search, self._global_batch
         if search.chosen is None:
             self._allowed.allow_a_last_batch_of_one()
         if (chosen := search.chosen) is None:
             raise self._failure()
-        size, sources = chosen.batch_size, self._sandbox.sources
         limit = self._exchange.all_gather(search.limited_by())[0]  # each forecasts from its own batches
-        by_rank = self._exchange.all_gather([[each.doubt, each.is_in_doubt] for each in sources if each.doubt])
-        doubts = max(by_rank, key=lambda own: (sum(varies for _, varies in own), len(own)))
-        accumulation = global_batch.accumulation(size) if global_batch else None
-        trials, wanted = tuple(each.trial for each in self._outcomes), global_batch.size if global_batch else None
-        result = BatchSizeResult(size, limit, trials, accumulation, wanted, scan_was_partial=bool(doubts))
+        own = [[each.doubt, each.is_in_doubt] for each in self._sandbox.sources if each.doubt]
+        doubts = max(self._exchange.all_gather(own), key=lambda each: (sum(varies for _, varies in each), len(each)))
+        result = BatchSizeResult(
+            chosen.batch_size,
+            limit,
+            tuple(each.trial for each in self._outcomes),
+            global_batch.accumulation(chosen.batch_size) if global_batch else None,
+            global_batch.size if global_batch else None,
+            scan_was_partial=bool(doubts),
+        )
         notes = [batch_result.explained(limit, chosen.gauges), *(text for text, varies in doubts if not varies)]
-        if global_batch:
-            notes.append(global_batch.described(size, search.likely_limit() if limit != "throughput" else size))
+        self._tell(
+            result, notes, [f"{text} Give sample_sizes, or raise scan_sec." for text, varies in doubts if varies]
+        )
+        if finding := batch_result.plateau(result):
+            self._member.outcome.report(finding)
+        return result
+
+    def _tell(self, result: BatchSizeResult, notes: list[str], warnings: list[str]) -> None:
+        size, limit, allowed = result.batch_size, result.limited_by, self._allowed
+        if self._global_batch:
+            possible = size if limit == "throughput" else self._search.likely_limit()
+            notes.append(self._global_batch.described(size, possible))
+        if allowed.leaves_a_last_batch_of_one(size):
+            warnings.append("An epoch will end on a batch of one, which BatchNorm may refuse. Pass drop_last=True.")
+        elif limit == allowed.bound and allowed.leaves_a_last_batch_of_one(allowed.largest):
+            notes.append(f"{allowed.largest:,} would leave BatchNorm a last batch of one.")
+        if internals.is_compiled(self._trainer):
+            notes.append("The trials ran without torch.compile.")
         if self._stage == "fit":
             notes.append("The learning rate is not changed.")
-        purpose = "" if self._stage == "fit" else f" for {self._stage}"
-        member.say_once(
-            f"batch size {size:,}{purpose}, limited by {limit}. {' '.join(filter(None, notes))}\n{result.table()}"
-        )
-        for text in (text for text, varies in doubts if varies and self._trainer.is_global_zero):
-            notices.warn(f"{member.name}: {text} Give sample_sizes, or raise scan_sec.")
-        if finding := batch_result.plateau(result):
-            member.outcome.report(finding)
-        return result
+        headline = f"batch size {size:,}{'' if self._stage == 'fit' else f' for {self._stage}'}, limited by {limit}."
+        self._member.say_once(f"{' '.join(filter(None, [headline, *notes]))}\n{result.table()}")
+        for text in warnings if self._trainer.is_global_zero else ():
+            notices.warn(f"{self._member.name}: {text}")
 
     def _failure(self) -> GPUToolsError:
         if self._global_batch and any(each.trial.fits for each in self._outcomes):

@@ -73,7 +73,8 @@ class Source:
             self._note_partial(part, np.ptp(measured.extents[:, 0]) > 0.01 * measured.extents[:, 0].max())
 
     def _scan(self, loader: Any) -> scan.Measured | None:
-        if not self._settings.scan_sec:
+        if not self._settings.scan_sec and not scan.has_one_size(loader):
+            self.doubt = f"The {self._title} samples were not measured, so one batch stands for all."
             return None
         try:
             return scan.scan(loader, self._settings.scan_sec, self._member.trainer.global_rank, self._member.say_once)

@@ -1,5 +1,6 @@
 """Runs the steps of a trial as the run will."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,8 @@ from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_tensors import cloned, rebuilt
 from lightning_gpu_tools.trainer.rehearsal import Rehearsal
 from lightning_gpu_tools.trainer.session import Member
+
+_MOST_MANUAL_STEPS = 16
 
 
 class Timing(NamedTuple):
@@ -36,6 +39,7 @@ class Steps:
         self._trainer, self._accelerator = member.trainer, member.session.accelerator
         self.validates = stage == "fit" and self._trainer.enable_validation
         self._writes_to_batch = self._has_run = False
+        self._most_manual_steps = _MOST_MANUAL_STEPS
 
     def run(self, batches: Batches, validation: Batches | None, rounds: int, end_stretch: EndStretch) -> Timing:
         """That many rounds of heavy batches, and then an ordinary one."""
@@ -53,15 +57,39 @@ class Steps:
         return is_too_large(error, smaller_ran=self._has_run)
 
     def _train(self, heavy: list[Any], end_stretch: EndStretch) -> None:
+        is_manual = not self._trainer.lightning_module.automatic_optimization
         self._training_step(heavy[0], 0)
-        if not self._trainer.lightning_module.automatic_optimization:
+        if is_manual:
             self._make_state_of_idle_optimizers()
         end_stretch(REST)
+        batch_indices = itertools.count(1)
         for batch in heavy:  # beside the optimizer's state, and the gradients of the batch before
-            with ExitStack() as stack:
-                internals.around_backward(stack, self._trainer, InStretches(end_stretch))
-                self._training_step(batch, 1)
-            end_stretch("update")
+            if is_manual:
+                self._until_every_optimizer_is_used(batch, batch_indices, end_stretch)
+            else:
+                self._measured_step(batch, 1, end_stretch)
+
+    def _measured_step(self, batch: Any, batch_idx: int, end_stretch: EndStretch) -> None:
+        with ExitStack() as stack:
+            internals.around_backward(stack, self._trainer, InStretches(end_stretch))
+            self._training_step(batch, batch_idx)
+        end_stretch("update")
+
+    def _until_every_optimizer_is_used(self, batch: Any, batch_indices: Iterator[int], end_stretch: EndStretch) -> None:
+        """A GAN may train its generator only every fifth batch, and that step may be the heavy one."""
+        unused = set(self._trainer.optimizers)
+        with ExitStack() as hooks:
+            for optimizer in unused:
+                hooks.enter_context(optimizer.register_step_pre_hook(lambda used, *_: unused.discard(used)))
+            for batch_idx in itertools.islice(batch_indices, self._most_manual_steps):
+                self._measured_step(batch, batch_idx, end_stretch)
+                if not unused:
+                    return
+        self._member.say_once(
+            f"an optimizer was not used in {_MOST_MANUAL_STEPS} batches. Its state is counted, but not its steps."
+        )
+        if len(unused) >= len(self._trainer.optimizers) - 1:  # so more steps show nothing new
+            self._most_manual_steps = 1
 
     def time_ordinary(self, batches: Batches) -> Timing:
         (batch, dataloader_idx), window = batches.ordinary(), self._trainer.accumulate_grad_batches

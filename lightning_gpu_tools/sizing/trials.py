@@ -193,7 +193,8 @@ class Trials:
         if slowest:
             epoch_sec = fetches[0].epoch_batches and fetches[0].epoch_batches * slowest.batch_sec
             peak_bytes = max(each for each, _ in by_rank)
-            trial = Trial(batch_size, peak_bytes, rate, measurement.fits, epoch_sec, slowest.waits_for_data)
+            over = None if measurement.fits else measurement.tightest.name
+            trial = Trial(batch_size, peak_bytes, rate, measurement.fits, epoch_sec, slowest.waits_for_data, over)
         counts = [each.counted_samples for each in fetches]
         counted = None if None in counts else min(count or 0 for count in counts)
         fill = Fill(batch_size, counted, fetches[0].declared_samples, any(each.data_ended for each in fetches))

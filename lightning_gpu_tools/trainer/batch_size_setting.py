@@ -22,6 +22,7 @@ class BatchSizeSetting:
         owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore[attr-defined]
         self._owners = [each for each in owners if hasattr(each, name) and not _is_read_only(each, name)]
         mappings = [each for owner in owners for each in (owner.hparams, internals.logged_hyperparameters(owner))]
+        mappings += [getattr(owner, "kwargs", None) for owner in owners]  # PyG's datamodules
         self._mappings = [each for each in mappings if isinstance(each, MutableMapping) and name in each]
         if self._passed is not None:
             self._check_passed_loaders(stage)
@@ -29,7 +30,7 @@ class BatchSizeSetting:
             places = " or ".join(type(each).__name__ for each in owners)
             raise GPUToolsError(
                 f"There is no {name!r} to set on {places}, nor in hparams. Add self.{name} and use it in "
-                f"{self._source.name}(), or give its name as batch_arg_name."
+                f"{self._source.name}(), give its name as batch_arg_name, or pass the loader to {stage}()."
             )
 
     def _check_passed_loaders(self, stage: internals.Stage) -> None:

@@ -112,6 +112,12 @@ def joins_its_loaders(loader: Any) -> bool:
     return is_a(loader, "CombinedLoader") and loader._mode != "sequential"
 
 
+def is_compiled(trainer: Trainer) -> bool:
+    model = trainer.lightning_module
+    parts = (is_a(each, "OptimizedModule") or each._compiled_call_impl is not None for each in model.modules())
+    return model._compiler_ctx is not None or any(parts)
+
+
 def set_sampler_epoch(loader: Any, epoch: int) -> None:
     _set_sampler_epoch(loader, epoch)
 
