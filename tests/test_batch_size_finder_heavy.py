@@ -237,7 +237,7 @@ def test_shuffling_seldom_beats_the_picked_batch_and_often_comes_close(batch_siz
     runs = generator.permuted(np.tile(sizes, (300, epochs, 1)), axis=2)[..., : 4000 // batch_size * batch_size]
     heaviest = runs.reshape(300, -1, batch_size).sum(axis=2).max(axis=1)
     assert (len(set(heavy)), sizes[heavy].max()) == (batch_size, sizes.max())
-    assert np.mean(heaviest > sizes[heavy].sum()) <= 0.05
+    assert np.mean(heaviest > 1.015 * sizes[heavy].sum()) <= 0.05
     assert sizes[heavy].sum() <= 1.03 * np.quantile(heaviest, 0.99)
     assert sizes[ordinary].mean() == pytest.approx(sizes.mean(), rel=0.05)
 

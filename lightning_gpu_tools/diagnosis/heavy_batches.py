@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_gpu_tools.diagnosis.memory_budget import CARD_DRIFT
+
 Rows = NDArray[np.int64]
 Extents = NDArray[np.float64]
 
-# The chance that a shuffled run meets a concatenated batch that is heavier than the one picked.
+# The chance that a shuffled run meets a concatenated batch that is heavier than the one picked, with the margin.
 CHANCE_OF_HEAVIER = 0.02
 _SIMULATED_SAMPLES = 2_000_000
 
@@ -74,7 +76,7 @@ def under_shuffling(extents: Extents, samples: int, batch_size: int, batches: fl
     longest = list(dict.fromkeys(int(np.lexsort((extents[:, 0], each))[-1]) for each in extents.T))[:batch_size]
     by_size = np.argsort(sizes, kind="stable")
     others, places = by_size[~np.isin(by_size, longest)], batch_size - len(longest)
-    wanted = _highest_total(sizes, batch_size, batches) - sizes[longest].sum()
+    wanted = _highest_total(sizes, batch_size, batches) / (1 + CARD_DRIFT) - sizes[longest].sum()
     low, high = 0, max(0, len(others) - places)
     while low < high:  # the fewest of the lightest samples to leave out
         middle = (low + high) // 2

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lightning_gpu_tools.diagnosis.memory_budget import Gauge
 
-_SLACK = 0.004  # of the room, so that a good prediction lands under the ceiling and not on it
+_SLACK = 0.003  # of the room, so that a good prediction lands under the ceiling and not on it
 _FIRST_JUMP, _LARGEST_JUMP = 16, 64
 _TRUSTED_JUMP = 4  # further than this, a trial goes only half the way
 _APART = 0.8  # sizes closer together than this show more noise than slope
@@ -56,8 +56,8 @@ def between(under: Point, over: Point) -> float:
 
 
 def _room_bytes(gauge: Gauge) -> float:
-    slack_bytes = max(gauge.demand.grain_bytes, _SLACK * (gauge.ceiling_bytes - gauge.floor_bytes))
-    return max(0.0, gauge.room_bytes - slack_bytes)
+    in_grains_bytes = gauge.room_bytes - gauge.room_bytes % max(1, gauge.demand.grain_bytes)
+    return max(0.0, min(in_grains_bytes, gauge.room_bytes - _SLACK * (gauge.ceiling_bytes - gauge.floor_bytes)))
 
 
 def _well_apart(points: Sequence[Point]) -> list[Point]:

@@ -107,7 +107,7 @@ class Ledger:
         return self._idle._replace(
             floor_bytes=sum(parts.values()) - growth_bytes + sum(late.values()) - late["callback"],
             parts={**parts, **late, "margin": margin_bytes},
-            demand=Demand(stretches, waste * (1 + drift), memory.grain_bytes, memory.noise_bytes),
+            demand=Demand(stretches, waste * (1 + drift), int(memory.grain_bytes * (1 + drift)), memory.noise_bytes),
         )
 
     def _ram_usage(self, taken: Taken, device: Usage) -> Usage:

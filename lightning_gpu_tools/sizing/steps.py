@@ -134,6 +134,8 @@ class Steps:
 
     def _validate(self, batches: Batches, rounds: int, end_stretch: EndStretch) -> None:
         try:
+            self._rehearsal.begin_validation()
+            end_stretch(REST)
             self._evaluate("validation", batches, rounds, end_stretch)
         except Exception as error:
             if self.is_too_large(error):

@@ -151,12 +151,14 @@ class Rehearsal:
         loop.batch_progress.current.ready += shift
         loop.batch_progress.total.ready += shift
 
+    def begin_validation(self) -> None:
+        """Of a fit, which frees its gradients for that."""
+        self._trainer.validating = True
+        call._call_lightning_module_hook(self._trainer, "on_validation_model_zero_grad")
+
     def evaluation_step(self, stage: internals.Stage, batch: Any, dataloader_idx: int | None) -> None:
         """``dataloader_idx`` is ``None`` where there is one loader."""
         trainer, loop, step = self._trainer, internals.loop_of(self._trainer, stage), internals.step_name(stage)
-        if stage == "validation":
-            trainer.validating = True
-            call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
         modes = "_on_predict_model" if stage == "predict" else "_on_evaluation_model"
         getattr(loop, f"{modes}_eval")()
         try:
