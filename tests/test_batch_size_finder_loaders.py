@@ -48,6 +48,25 @@ class HoldsTheStream(Collects):
         return DataLoader(Wrapping(self.stream), self.batch_size)
 
 
+class ByIndexOnlyInName:
+    def __init__(self):
+        self.samples = iter(regression_data(64))
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return next(self.samples)
+
+
+class ReadsOnTheSide(Collects):
+    def setup(self, stage):
+        self.net.side = iter(DataLoader(regression_data(64), 16))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(next(self.net.side, batch), batch_idx)
+
+
 class OwnIterator(IterableDataset):
     position = 0
 
@@ -68,9 +87,11 @@ class OwnIterator(IterableDataset):
         (Collects, lambda: DataLoader(OneShot(), 4, num_workers=1)),
         (Collects, lambda: DataLoader(ChainDataset([OneShot()]), 4)),
         (Collects, lambda: DataLoader(OwnIterator(), 4)),
+        (Collects, lambda: DataLoader(ByIndexOnlyInName(), 4)),
         (HoldsTheStream, lambda: None),
+        (ReadsOnTheSide, lambda: None),
     ],
-    ids=["bare", "in a worker", "chained", "its own iterator", "held by the module"],
+    ids=["bare", "in a worker", "chained", "its own iterator", "by index", "held by the module", "read by the step"],
 )
 def test_a_stream_that_can_be_read_once_loses_nothing(model_class, make_loader):
     model, sizes = model_class(), BatchSizes()
@@ -219,3 +240,13 @@ def test_a_validation_step_that_gets_several_loaders_at_once_is_tried_so():
     sizes = set()
     fit(CPU(), Joint(), [MemoryAwareBatchSizeFinder(max_batch_size=8)])
     assert sizes == {4, 16}
+
+
+@pytest.mark.filterwarnings("ignore:Total length of `DataLoader` across ranks is zero")
+def test_a_validation_loader_that_is_empty_at_any_size_does_not_bound_the_fit():
+    class Empty(ValidatedRegressor):
+        def val_dataloader(self):
+            return DataLoader(regression_data(10), 16, drop_last=True)
+
+    fit(CPU(), model := Empty(), [MemoryAwareBatchSizeFinder()])
+    assert model.batch_size == 64

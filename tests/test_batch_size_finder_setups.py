@@ -19,6 +19,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, TensorD
 from torchmetrics import MeanMetric
 
 from lightning_gpu_tools import GPUToolsError, MemoryAwareBatchSizeFinder
+from lightning_gpu_tools.probing.snapshot import Attributes, TensorValues
 from tests.devices import CPU
 from tests.ranks import run_ranks
 from tests.support import BatchSizes, Regressor, ValidatedRegressor, fit, make_trainer, regression_data, training_state
@@ -407,7 +408,7 @@ class Augmented(TensorDataset):
 class HidesState(Stateful):
     def __init__(self, batch_size):
         super().__init__(batch_size)
-        self.counts, self.array, self.bank = Counter(seen=1), np.ones(3), torch.ones(5 * 2**20)
+        self.counts, self.array, self.bank = Counter(seen=1), np.ones((5000, 2))[:, 0], torch.ones(5 * 2**20)
         self.factors, self.data = itertools.cycle([1, 2, 3, 4, 5, 6, 7]), Augmented()
 
     def training_step(self, batch, batch_idx):
@@ -474,3 +475,81 @@ def test_the_size_in_the_kwargs_of_a_datamodule_like_pygs():
     sizes = BatchSizes()
     fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder(max_batch_size=32), sizes], Graphs(batch_size=4))
     assert sizes.seen == [32, 32]
+
+
+class Normalizes(LightningDataModule):
+    def __init__(self, batch_size):
+        super().__init__()
+        self.batch_size, self.mean = batch_size, torch.zeros(8)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] - self.mean.lerp_(batch[0].mean(0), 0.5), batch[1]
+
+    def train_dataloader(self):
+        return DataLoader(regression_data(64), self.batch_size)
+
+
+def test_a_datamodules_tensors_are_put_back():
+    plain = fit(CPU(), Regressor(), [], Normalizes(8))
+    searched = fit(CPU(), Regressor(), [MemoryAwareBatchSizeFinder(max_batch_size=8)], Normalizes(3))
+    assert training_state(searched) == training_state(plain)
+
+
+def test_a_dataset_among_the_attributes_is_not_copied_whole_and_leaves_room_for_state():
+    model = Regressor()
+    model.images, model.counter = [np.zeros(2**20) for _ in range(40)], np.zeros(2**20)
+    saved = TensorValues(model, Attributes([model]).tensors)
+    model.counter[0] = model.images[0][0] = model.images[-1][0] = 1
+    saved.restore()
+    assert (model.counter[0], model.images[0][0], model.images[-1][0]) == (0, 0, 1)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written: without Optimizer.__init__."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults, self.state = inner, inner.param_groups, inner.defaults, {}
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+
+def test_an_optimizer_that_wraps_another_and_one_that_starts_late_in_a_short_fit(said):
+    class Late(Regressor):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            first, second = (torch.optim.SGD(self.net[layer].parameters(), 0.1, 0.9) for layer in (0, 3))
+            return [first, Wrapper(second)], [torch.optim.lr_scheduler.OneCycleLR(first, 0.1, total_steps=4)]
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            self.optimizers()[0].step()
+            self.lr_schedulers().step()
+
+    step, finder = Wrapper.step, MemoryAwareBatchSizeFinder(max_batch_size=8)
+    fit(CPU(), Late(), [finder], max_steps=3)
+    assert (finder.result.batch_size, Wrapper.step) == (8, step)
+    assert sum("an optimizer was not used in 16 batches" in line for line in said) == 1
+
+
+def _ranks_that_update_at_different_batches():
+    class Uneven(Regressor):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.log("loss", loss := self.loss(batch), sync_dist=True, on_step=True)
+            self.all_gather(loss.detach())
+            self.manual_backward(loss)
+            if self.trainer.callbacks or batch_idx > 3 * self.global_rank:
+                self.optimizers().step()
+
+    fit(CPU(), model := Uneven(), [MemoryAwareBatchSizeFinder(max_batch_size=8)], ranks=2)
+    return model.batch_size
+
+
+def test_ranks_whose_manual_steps_differ_in_the_trials_stay_in_step():
+    assert run_ranks(_ranks_that_update_at_different_batches) == [8, 8]

@@ -128,3 +128,10 @@ def test_under_ddp(new_machine, stage):
     first, second = run_ranks(_on_two_ranks, stage, machines=[new_machine()])
     assert first == second
     assert (85 < first[0] == first[1] < 100, first[2]) == (True, 500)
+
+
+def test_within_the_users_own_inference_mode():
+    model = Evaluated()
+    with torch.inference_mode():
+        run(make_trainer(CPU(), [MemoryAwareBatchSizeFinder(max_batch_size=16)]), "predict", model)
+    assert model.sizes[0] == 16

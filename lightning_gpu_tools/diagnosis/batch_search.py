@@ -10,7 +10,7 @@ from lightning_gpu_tools.diagnosis.batch_result import FAST_ENOUGH, Limit
 from lightning_gpu_tools.diagnosis.memory_budget import Gauge, fullest
 from lightning_gpu_tools.diagnosis.memory_forecast import Point, Reach, between
 
-_SMALLEST_GAIN, _SMALLEST_LATE_GAIN = 0.015, 0.03  # not worth another trial
+_SMALLEST_GAIN, _SMALLEST_LATE_GAIN = 0.01, 0.03  # not worth another trial
 _USUAL_TRIALS, _MOST_TRIALS = 6, 24
 _NEAR_MISS = 0.1  # of the room
 # For the fastest size: how far apart the sizes lie on the way up, and how closely the search then narrows it down.

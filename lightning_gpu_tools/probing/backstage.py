@@ -32,10 +32,11 @@ class Backstage:
         accelerator: Accelerator,
         *,
         also_keep: Sequence[Tensor] = (),
+        also_owners: Sequence[object] = (),
         spill: IO[bytes] | None = None,
     ) -> None:
         model, self.rehearsal = trainer.lightning_module, Rehearsal(trainer)
-        self.attributes = Attributes(model.modules())
+        self.attributes = Attributes([*model.modules(), *also_owners])
         stack.callback(self.attributes.forget)
         self.streams = RandomStreams(accelerator, self.attributes.generators)
         stack.callback(self.streams.write, self.streams.read())

@@ -19,21 +19,26 @@ from lightning_gpu_tools.probing.random_streams import generator_state, set_gene
 from lightning_gpu_tools.sizes import MiB
 from lightning_gpu_tools.trainer.batches import tensor_bytes
 
-# Larger than these, a container or a loose tensor is data, not state: it is not searched or copied.
+# Larger than this, a container is data, not state: it is not searched.
 _LARGEST_SEARCHED_CONTAINER = 10_000
-_LARGEST_LOOSE_TENSOR_BYTES, _LARGEST_SPILLED_LOOSE_BYTES = 16 * MiB, 256 * MiB
-_SMALLEST_SPILLED_BYTES = MiB // 4
+_MOST_LOOSE_BYTES = 256 * MiB  # in all
+_LARGEST_LOOSE_BYTES_IN_RAM, _SMALLEST_SPILLED_BYTES = 16 * MiB, 4096
 
 
 class Attributes:
     """The attributes of some objects, the containers among them, and the random generators in those."""
 
     def __init__(self, owners: Iterable[object]) -> None:
-        self.tensors: list[Tensor] = []
+        self._tensors: list[tuple[int, Tensor]] = []
         self._containers: list[tuple[Any, list[Any]]] = []
         self._generators: list[tuple[Any, Any]] = []
         self._seen: dict[int, Any] = {}  # kept alive, so that no id is used again
         self.add(owners)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """With arrays. Attributes come first, and what lies deep in containers last, since that may be a dataset."""
+        return [tensor for _, tensor in sorted(self._tensors, key=lambda each: each[0])]
 
     @property
     def generators(self) -> list[Any]:
@@ -45,29 +50,29 @@ class Attributes:
             if hasattr(owner, "__dict__"):
                 self._save(vars(owner))
 
-    def _save(self, value: Any) -> None:
+    def _save(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, str | int | float | None) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
-            self.tensors.append(value)
+            self._tensors.append((depth, value))
         elif type(value) is np.ndarray:
             with suppress(TypeError, ValueError):  # of objects, or read backwards
-                self.tensors += [torch.from_numpy(value)] if value.flags.writeable else []
+                self._tensors += [(depth, torch.from_numpy(value))] if value.flags.writeable else []
         elif isinstance(value, dict | list | set | deque | tuple):
             if not isinstance(value, tuple):
                 self._containers.append((value, _contents(value)))
             if len(value) <= _LARGEST_SEARCHED_CONTAINER:
                 for item in value.values() if isinstance(value, dict) else value:
-                    self._save(item)
+                    self._save(item, depth + 1)
         elif isinstance(value, Optimizer | LRScheduler | GradScaler):
-            self._save(vars(value))
+            self._save(vars(value), depth)
         elif (state := generator_state(value)) is not None:
             self._generators.append((value, state))
 
     def forget(self) -> None:
         """Let go of all that was saved, now and not when the garbage is next collected."""
-        for saved in (self.tensors, self._containers, self._generators, self._seen):
+        for saved in (self._tensors, self._containers, self._generators, self._seen):
             saved.clear()
 
     def restore(self) -> None:
@@ -101,8 +106,12 @@ class TensorValues:
         spill: IO[bytes] | None = None,
     ) -> None:
         tensors: dict[int, Tensor] = {id(each): each for each in (*model.parameters(), *model.buffers(), *of_any_size)}
-        most_bytes = _LARGEST_LOOSE_TENSOR_BYTES if spill is None else _LARGEST_SPILLED_LOOSE_BYTES
-        tensors |= {id(each): each for each in loose if tensor_bytes(each) <= most_bytes}
+        room_bytes = _MOST_LOOSE_BYTES
+        for each in (each for each in loose if id(each) not in tensors):
+            if (size_bytes := tensor_bytes(each)) <= min(
+                room_bytes, room_bytes if spill else _LARGEST_LOOSE_BYTES_IN_RAM
+            ):
+                tensors[id(each)], room_bytes = each, room_bytes - size_bytes
         self._spill = spill
         self._saved = [
             (each, data := local_tensor(each).data, self._copy_of(data), each.requires_grad)
@@ -117,7 +126,7 @@ class TensorValues:
         if self._spill is not None and is_plain and tensor_bytes(data) >= _SMALLEST_SPILLED_BYTES:
             with suppress(OSError):  # the disk is full
                 offset = self._spill.seek(0, os.SEEK_END)
-                self._spill.write(data.cpu().reshape(-1).view(torch.uint8).numpy().data)
+                self._spill.write(data.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
                 self._spill.flush()
                 return offset
         return data.to("cpu", copy=True)

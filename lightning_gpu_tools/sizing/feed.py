@@ -77,7 +77,7 @@ class Feed:
 
     def prepare(self, original: Attributes, batch_size: int) -> Loaders:
         """Measures the samples. What reading may change is added to ``original`` first."""
-        self._streams.keep([self._trainer.lightning_module, self._trainer.datamodule])  # type: ignore[attr-defined]
+        self._streams.keep([*self._trainer.lightning_module.modules(), self._trainer.datamodule])  # type: ignore[attr-defined]
         loaders = Loaders(self._trainer, self._stage)
         if any(map(one_shot.held_iterators, loaders.given)):
             loaders = self._with_streams_kept(loaders)
@@ -89,7 +89,9 @@ class Feed:
         with self._unread(loaders):
             for number, (source, loader) in enumerate(zip(self.sources, loaders.each, strict=True)):
                 source.measure(loader, sizes_are_its_own=self._stage == "fit" and number == 0)
-        self._capacities = [_capacity(loader, batch_size) for loader in loaders.each]
+        # A validation loader that is too short already is so whatever the size.
+        fewest = internals.fewest_batches(self._trainer, self._stage) if self._stage == "validation" else 0
+        self._capacities = [_capacity(each, batch_size) * ((length_of(each) or 0) >= fewest) for each in loaders.each]
         return loaders
 
     def _with_streams_kept(self, loaders: Loaders) -> Loaders:

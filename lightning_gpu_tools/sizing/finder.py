@@ -94,10 +94,8 @@ class Finder(Member):
             if not is_out_of_memory(error) or (memory := self._memory()) is None:
                 raise
             memory.release()
-            ledger, fixed = (
-                Ledger(self, self._settings, memory),
-                {"weight": weight_bytes(self.trainer.lightning_module)},
-            )
+            ledger = Ledger(self, self._settings, memory)
+            fixed = {"weight": weight_bytes(self.trainer.lightning_module)}
             gauge = fullest(ledger.device_gauges([ledger.device_usage(Taken(Peak(), fixed, ran_out=True))]))
             full_precision = str(self.trainer.precision).startswith("32")
             finding = does_not_fit(self._settings.min_batch_size, gauge, ran_out=True, full_precision=full_precision)
@@ -154,8 +152,7 @@ class Finder(Member):
         conflicts = {
             f"is below min_batch_size={settings.min_batch_size}": size < settings.min_batch_size,
             f"is above max_batch_size={settings.max_batch_size}": size > (settings.max_batch_size or size),
-            f"took {format_bytes(peak_bytes)}, which is over the ceiling of {settings.ceiling}": peak_bytes
-            > most_bytes,
+            f"took {format_bytes(peak_bytes)}, over the ceiling of {settings.ceiling}": peak_bytes > most_bytes,
         }
         for text in (text for text, applies in conflicts.items() if applies):
             self._warn(

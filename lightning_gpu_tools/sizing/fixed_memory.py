@@ -1,6 +1,5 @@
 """The memory of a run that doesn't grow with the batch."""
 
-import copy
 from collections import defaultdict
 from contextlib import suppress
 
@@ -33,9 +32,14 @@ def trained_bytes(model: torch.nn.Module) -> int:
 def _state_bytes(optimizer: Optimizer) -> int:
     """From one update of a small weight."""
     total_bytes = 0
+    if any(
+        isinstance(each, Optimizer) for each in vars(optimizer).values()
+    ):  # a wrapper, which would step the real one
+        return 0
     for group in optimizer.param_groups:
         with suppress(Exception):
-            weight, twin = torch.ones(256, 256, device="cpu", requires_grad=True), copy.copy(optimizer)
+            weight, twin = torch.ones(256, 256, device="cpu", requires_grad=True), object.__new__(type(optimizer))
+            vars(twin).update(vars(optimizer))  # copying it would patch its class
             weight.grad, twin.state = weight.detach().clone(), defaultdict(dict)
             twin.param_groups = [group | {"params": [weight]}]
             type(twin).step(twin)

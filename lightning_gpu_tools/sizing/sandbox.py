@@ -17,6 +17,7 @@ from lightning_gpu_tools.sizing.source import Source
 from lightning_gpu_tools.sizing.steps import Steps
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
+from lightning_gpu_tools.trainer.intercept import around
 from lightning_gpu_tools.trainer.loaders import epoch_samples, has_plain_batches
 from lightning_gpu_tools.trainer.one_shot import OneShotStreams
 from lightning_gpu_tools.trainer.session import Member
@@ -60,8 +61,9 @@ class Sandbox:
         # On a CPU, a copy of the weights in RAM would take its room from the batch.
         spill = tempfile.TemporaryFile()  # noqa: SIM115
         stack.callback(_close_quietly, spill)
-        self._backstage = Backstage(stack, self._trainer, member.session.accelerator, spill=spill)
-        self._backstage.attributes.add([self._trainer.datamodule])  # type: ignore[attr-defined]
+        owners = [self._trainer.datamodule]  # type: ignore[attr-defined]
+        self._backstage = Backstage(stack, self._trainer, member.session.accelerator, also_owners=owners, spill=spill)
+        self._stack = stack
         self._between_trials = Attributes([])
         stack.callback(self._between_trials.forget)
         self.steps = Steps(member, stage, self._backstage.rehearsal)
@@ -83,6 +85,8 @@ class Sandbox:
         if self._stage == "fit":
             self._backstage.rehearsal.begin_fit(loaders.combined)
         modules, schedulers = list(trainer.lightning_module.modules()), trainer.lr_scheduler_configs
+        for each in schedulers:  # a step may move one by hand, and the trials may have more steps than a short fit
+            around(self._stack, each.scheduler, "step", lambda *_, **__: None)
         self._between_trials.add([*modules, *trainer.optimizers, *(each.scheduler for each in schedulers)])
         following = [each for each in loaders.each if has_plain_batches(each) and each.batch_size == batch_size]
         sized = [(samples, each) for each in following if self._stage == "fit" and (samples := epoch_samples(each))]

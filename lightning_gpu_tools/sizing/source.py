@@ -58,7 +58,9 @@ class Source:
 
     def measure(self, loader: Any, *, sizes_are_its_own: bool) -> None:
         samples = loaders.length_of(loader.dataset) if loaders.is_indexed(loader) else None
-        if not samples or not all(isinstance(each, Integral) for each in first_indices(loader)):
+        if not samples or held_iterators(loaders.for_trials(loader, sampler=None, batch_sampler=None)):
+            return  # an index doesn't say which sample a generator gives
+        if not all(isinstance(each, Integral) for each in first_indices(loader)):
             return
         sizes, measured = self._settings.sample_sizes, None
         # A bare list of sizes might fit another dataset by chance. Only the parts of one split share theirs.

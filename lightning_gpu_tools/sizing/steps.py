@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from lightning_gpu_tools.sizing.feed import Batches
 from lightning_gpu_tools.sizing.stretches import EndStretch, InStretches
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.batch_tensors import cloned, rebuilt
+from lightning_gpu_tools.trainer.intercept import intercept
 from lightning_gpu_tools.trainer.rehearsal import Rehearsal
 from lightning_gpu_tools.trainer.session import Member
 
@@ -32,6 +34,7 @@ class Steps:
 
     Attributes:
         validates: It is a fit with validation, and ``validation_step`` has not failed in a trial.
+        manual_steps: That it takes manual optimization to use its optimizers. The ranks must agree on both.
     """
 
     def __init__(self, member: Member, stage: internals.Stage, rehearsal: Rehearsal) -> None:
@@ -39,7 +42,7 @@ class Steps:
         self._trainer, self._accelerator = member.trainer, member.session.accelerator
         self.validates = stage == "fit" and self._trainer.enable_validation
         self._writes_to_batch = self._has_run = False
-        self._most_manual_steps = _MOST_MANUAL_STEPS
+        self.manual_steps = 1
 
     def run(self, batches: Batches, validation: Batches | None, rounds: int, end_stretch: EndStretch) -> Timing:
         """That many rounds of heavy batches, and then an ordinary one."""
@@ -76,20 +79,26 @@ class Steps:
         end_stretch("update")
 
     def _until_every_optimizer_is_used(self, batch: Any, batch_indices: Iterator[int], end_stretch: EndStretch) -> None:
-        """A GAN may train its generator only every fifth batch, and that step may be the heavy one."""
-        unused = set(self._trainer.optimizers)
-        with ExitStack() as hooks:
+        """A GAN may train its generator only every fifth batch, and that step may be the heavy one.
+
+        The first trial, which is small, finds out how many batches that takes. Ranks may differ in that, so where there
+        are several, none stops early.
+        """
+        unused, is_alone = set(self._trainer.optimizers), self._member.session.exchange.size == 1
+        with ExitStack() as stack:
             for optimizer in unused:
-                hooks.enter_context(optimizer.register_step_pre_hook(lambda used, *_: unused.discard(used)))
-            for batch_idx in itertools.islice(batch_indices, self._most_manual_steps):
-                self._measured_step(batch, batch_idx, end_stretch)
-                if not unused:
-                    return
-        self._member.say_once(
-            f"an optimizer was not used in {_MOST_MANUAL_STEPS} batches. Its state is counted, but not its steps."
-        )
-        if len(unused) >= len(self._trainer.optimizers) - 1:  # so more steps show nothing new
-            self._most_manual_steps = 1
+                intercept(stack, optimizer, "step", before=partial(unused.discard, optimizer))
+            for number in range(1, 1 + (self.manual_steps if self._has_run else _MOST_MANUAL_STEPS)):
+                waiting = len(unused)
+                self._measured_step(batch, next(batch_indices), end_stretch)
+                if len(unused) < waiting:
+                    self.manual_steps = max(self.manual_steps, number)
+                if is_alone and not unused:
+                    break
+        if unused and not self._has_run:
+            self._member.say_once(
+                f"an optimizer was not used in {_MOST_MANUAL_STEPS} batches. Its state is counted, but not its steps."
+            )
 
     def time_ordinary(self, batches: Batches) -> Timing:
         (batch, dataloader_idx), window = batches.ordinary(), self._trainer.accumulate_grad_batches
@@ -113,7 +122,8 @@ class Steps:
         versions: list[tuple[Tensor, int]] = []
 
         def copied(tensor: Tensor) -> Tensor:
-            versions.append((twin := cloned(tensor), twin._version))
+            with torch.inference_mode(False):  # or it would have no version
+                versions.append((twin := cloned(tensor), twin._version))
             return twin
 
         yield rebuilt(batch, copied if self._writes_to_batch or not self._has_run else lambda tensor: tensor)

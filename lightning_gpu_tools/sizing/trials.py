@@ -54,6 +54,7 @@ class _Run(NamedTuple):
     ran_out: bool
     step_sec: float = 0.0
     validates: bool = True
+    manual_steps: int = 1
 
 
 class TooFewBatches(NamedTuple):
@@ -91,8 +92,9 @@ class Trials:
                 fetches = [_Fetch(*each) for each in self._together(partial(self._fetch, batch_size), batch_size)]
                 if bounds := [each.data_allows for each in fetches if each.data_allows is not None]:
                     return TooFewBatches(min(bounds))
-                if not any(each.ran_out for each in fetches):
-                    # A step may hold a collective, so every rank runs as many as any.
+                if any(each.ran_out for each in fetches):
+                    self._note_taken(self._fetch_peak, cut_short=True)
+                else:  # a step may hold a collective, so every rank runs as many as any
                     own_pace = self._run_and_time(batch_size, max(each.rounds for each in fetches))
         finally:
             self._batches = None
@@ -117,8 +119,6 @@ class Trials:
             if not is_out_of_memory(error):
                 raise
             return _Fetch(ran_out=True)
-        finally:
-            self._note_taken(self._fetch_peak, cut_short=True)
         stages = [batches, validation] if validation else [batches]
         return _Fetch(
             ran_out=False,
@@ -135,6 +135,7 @@ class Trials:
         """``None`` if any rank runs out of memory."""
         runs = [_Run(*each) for each in self._together(partial(self._run_steps, rounds), batch_size)]
         self._sandbox.steps.validates &= all(each.validates for each in runs)
+        self._sandbox.steps.manual_steps = max(each.manual_steps for each in runs)
         return None if any(each.ran_out for each in runs) else self._pace(max(each.step_sec for each in runs))
 
     def _run_steps(self, rounds: int) -> _Run:
@@ -158,7 +159,7 @@ class Trials:
         peak.note("fetch", self._fetch_peak.by_stretch[REST])
         peak.peak_bytes = max(peak.peak_bytes, self._fetch_peak.peak_bytes)
         self._note_taken(peak, cut_short=False)
-        return _Run(peak.squeezed, self._first_timing.step_sec, steps.validates)
+        return _Run(peak.squeezed, self._first_timing.step_sec, steps.validates, steps.manual_steps)
 
     def _note_taken(self, peak: Peak, *, cut_short: bool) -> None:
         trainer = self._session.trainer
@@ -175,7 +176,7 @@ class Trials:
     def _pace(self, slowest_step_sec: float) -> Pace:
         assert self._batches is not None
         (fewest, most, aim_sec), timings, batches = _TIMING[self._objective], [self._first_timing], self._batches[0]
-        with suppress(Exception):  # such as a schedule that the step moves by hand, and that has ended
+        with suppress(Exception):  # the size has run, and has one timing
             for _ in range(1, max(fewest, min(most, int(aim_sec / slowest_step_sec)))):
                 timings.append(self._sandbox.steps.time_ordinary(batches))
         step_sec, launch_sec = Timing(*map(statistics.median_low, zip(*timings, strict=True)))

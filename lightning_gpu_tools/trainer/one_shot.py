@@ -42,22 +42,26 @@ class OneShotStreams:
 
 
 def stream_holders(loader: Any) -> list[Any]:
-    """What a loader iterates over: its samplers, the datasets of a stream, or the iterable that stands in for it."""
-    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-        return [
-            each
-            for part in (loader.sampler, loader.batch_sampler)
-            for each in with_inner_datasets(part)
-            if each is not None
-        ]
-    return list(with_inner_datasets(getattr(loader, "dataset", loader)))
+    """What a loader reads from: its datasets and samplers, or the iterable that stands in for it."""
+    parts = (loader.dataset, loader.sampler, loader.batch_sampler) if isinstance(loader, DataLoader) else (loader,)
+    return [each for part in parts if part is not None for each in with_inner_datasets(part)]
 
 
 def held_iterators(loader: Any) -> list[Any]:
     """What reading it uses up. An object that is its own iterator keeps its place in attributes, which are put back."""
-    parts = (each for holder in stream_holders(loader) for each in (holder, *getattr(holder, "__dict__", {}).values()))
-    streams = (each for each in parts if isinstance(each, Iterator) or hasattr(type(each), "get_nowait"))
-    return [each for each in streams if not isinstance(each, IterableDataset | Sampler)]
+    is_map = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    datasets = list(map(id, with_inner_datasets(loader.dataset))) if is_map else []
+    held: list[Any] = []
+    for holder in stream_holders(loader):
+        parts = (holder, *getattr(holder, "__dict__", {}).values())
+        # A dataset that is read by index seeks in its files.
+        held += filter(_is_plain_iterator if id(holder) in datasets else _is_used_up, parts)
+    return held
+
+
+def _is_used_up(value: Any) -> bool:
+    is_stream = isinstance(value, Iterator) or hasattr(type(value), "get_nowait")
+    return is_stream and not isinstance(value, IterableDataset | Sampler)
 
 
 def refuse_what_cannot_be_rewound(loader: Any, rebuilt: Any) -> None:
@@ -76,4 +80,4 @@ def refuse_what_cannot_be_rewound(loader: Any, rebuilt: Any) -> None:
 
 def _is_plain_iterator(value: Any) -> bool:
     """One that has nothing but ``next``, unlike a file, so that a tee can stand in for it."""
-    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools", DataLoader.__module__)
