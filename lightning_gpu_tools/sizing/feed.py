@@ -10,7 +10,7 @@ from lightning_gpu_tools.probing.snapshot import Attributes
 from lightning_gpu_tools.sizing.picker import Span
 from lightning_gpu_tools.sizing.settings import Settings
 from lightning_gpu_tools.sizing.source import Fetched, Source
-from lightning_gpu_tools.trainer import internals, one_shot
+from lightning_gpu_tools.trainer import one_shot, stages
 from lightning_gpu_tools.trainer.loaders import Loaders, drops_last, epoch_samples, length_of
 from lightning_gpu_tools.trainer.session import Member
 
@@ -66,7 +66,7 @@ class Feed:
         self,
         member: Member,
         settings: Settings,
-        stage: internals.Stage,
+        stage: stages.Stage,
         streams: one_shot.OneShotStreams,
         accumulation: Callable[[int], int],
     ) -> None:
@@ -90,7 +90,7 @@ class Feed:
             for number, (source, loader) in enumerate(zip(self.sources, loaders.each, strict=True)):
                 source.measure(loader, sizes_are_its_own=self._stage == "fit" and number == 0)
         # A validation loader that is too short already is so whatever the size.
-        fewest = internals.fewest_batches(self._trainer, self._stage) if self._stage == "validation" else 0
+        fewest = stages.fewest_batches(self._trainer, self._stage) if self._stage == "validation" else 0
         self._capacities = [_capacity(each, batch_size) * ((length_of(each) or 0) >= fewest) for each in loaders.each]
         return loaders
 
@@ -106,13 +106,13 @@ class Feed:
         """That leaves this rank the batches it needs. ``None`` unless every loader is a plain one with a length."""
         if not loaders.each or not all(map(epoch_samples, loaders.each)):
             return None
-        fewest = internals.fewest_batches(self._trainer, self._stage)
+        fewest = stages.fewest_batches(self._trainer, self._stage)
         # Evaluation reads its loaders one after another, so a small one doesn't hold the others back.
         return (min if loaders.are_joint or fewest > 1 else max)(self._capacities) // fewest
 
     def fetch(self, batch_size: int) -> Batches:
         self._streams.rewind()
-        loaders, fewest = Loaders(self._trainer, self._stage), internals.fewest_batches(self._trainer, self._stage)
+        loaders, fewest = Loaders(self._trainer, self._stage), stages.fewest_batches(self._trainer, self._stage)
         pairs = zip(map(length_of, loaders.each), self._capacities, strict=True)
         if short := [capacity // fewest for length, capacity in pairs if capacity and (length or 0) < fewest]:
             return Batches(loaders, [], None, data_allows=min(short))
@@ -134,14 +134,14 @@ class Feed:
             before.restore()
 
     def _batches_read(self, loader: Any) -> float | None:
-        samples, limit = epoch_samples(loader), internals.batch_limit(self._trainer, self._stage)
+        samples, limit = epoch_samples(loader), stages.batch_limit(self._trainer, self._stage)
         batches = length_of(loader) if samples is None or loader.drop_last else max(1, samples / loader.batch_size)
         if batches is None:
             return limit if isinstance(limit, int) else None
         return self._limited(batches)
 
     def _limited(self, epoch_batches: float) -> float:
-        limit = internals.batch_limit(self._trainer, self._stage)
+        limit = stages.batch_limit(self._trainer, self._stage)
         return min(epoch_batches, limit) if isinstance(limit, int) else max(1, epoch_batches * limit)
 
     def _span(self, batch_size: int, epoch_batches: int) -> Span:

@@ -20,7 +20,7 @@ from lightning_gpu_tools.sizing.ledger import Ledger, Taken
 from lightning_gpu_tools.sizing.lockstep import OutOfStepError
 from lightning_gpu_tools.sizing.search_run import SearchRun
 from lightning_gpu_tools.sizing.settings import Settings
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import internals, stages
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
 from lightning_gpu_tools.trainer.intercept import around
 from lightning_gpu_tools.trainer.outcome import Outcome
@@ -35,7 +35,7 @@ class Finder(Member):
     def __init__(self, name: str, session: Session, outcome: Outcome, settings: Settings) -> None:
         super().__init__(name, session, outcome)
         self._settings, self._begun = settings, False
-        self._stage = internals.current_stage(self.trainer)
+        self._stage = stages.current_stage(self.trainer)
         self._global_batch: GlobalBatch | None = None
         self._trims_heap = False
 
@@ -106,7 +106,7 @@ class Finder(Member):
         if self._begun:  # the trials make optimizers too
             return
         self._begun = True
-        if not internals.loader_source(self.trainer, self._stage).is_defined():
+        if not stages.loader_source(self.trainer, self._stage).is_defined():
             return  # Lightning says so
         if self._stage == "fit":
             self._set_for_fit()
@@ -137,7 +137,7 @@ class Finder(Member):
         self._keep(self._with_accumulation_set(result))
         setting.apply(result.batch_size)
         self._trims_heap = self.session.accelerator.is_cpu and result.limited_by in ("device-memory", "host-memory")
-        if internals.drop_training_loader(self.trainer):
+        if stages.drop_training_loader(self.trainer):
             notices.warn(
                 f"{self.name}: the training loader was built before the batch size was set, and is built again. "
                 "If you read estimated_stepping_batches that early, it is stale: read it in configure_optimizers."
@@ -184,7 +184,7 @@ class Finder(Member):
         setting.apply(result.batch_size)
 
     def _search(self) -> BatchSizeResult | None:
-        if self.trainer.fast_dev_run or internals.batch_limit(self.trainer, self._stage) == 0:  # type: ignore[attr-defined]
+        if self.trainer.fast_dev_run or stages.batch_limit(self.trainer, self._stage) == 0:  # type: ignore[attr-defined]
             self.say_once("there is no search in a run that has hardly any batches, so the batch size stays as it is.")
         elif (memory := self._memory()) is None:
             self._keep_size(f"{self.session.accelerator.device} doesn't report its memory.")

@@ -14,7 +14,7 @@ from lightning_gpu_tools.diagnosis import heavy_batches
 from lightning_gpu_tools.diagnosis.batch_loads import LoadsAt
 from lightning_gpu_tools.diagnosis.heavy_batches import Draw, Rows
 from lightning_gpu_tools.sizing.scan import Measured
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import stages
 from lightning_gpu_tools.trainer.loaders import epoch_samples
 
 _MOST_DRAWN, _DRAWING_SEC = 3_000_000, 0.5
@@ -88,7 +88,7 @@ class Picker:
         drawn: list[Sequence[int]] = []
         count, epoch, epochs, deadline_sec = 0, 0, 1, time.monotonic() + _DRAWING_SEC
         while epoch < epochs and count < _MOST_DRAWN and (not epoch or time.monotonic() < deadline_sec):
-            internals.set_sampler_epoch(loader, epoch)
+            stages.set_sampler_epoch(loader, epoch)
             for batch in filter(len, loader.batch_sampler):
                 drawn.append(batch)
                 if (count := count + len(batch)) >= _MOST_DRAWN:  # it may never end

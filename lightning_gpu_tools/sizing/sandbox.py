@@ -15,7 +15,7 @@ from lightning_gpu_tools.sizing.feed import Batches, Feed
 from lightning_gpu_tools.sizing.settings import Settings
 from lightning_gpu_tools.sizing.source import Source
 from lightning_gpu_tools.sizing.steps import Steps
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import internals, stages
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
 from lightning_gpu_tools.trainer.intercept import around
 from lightning_gpu_tools.trainer.loaders import epoch_samples, has_plain_batches
@@ -47,14 +47,14 @@ class Sandbox:
         stack: ExitStack,
         member: Member,
         settings: Settings,
-        stage: internals.Stage,
+        stage: stages.Stage,
         setting: BatchSizeSetting,
         accumulation: Callable[[int], int],
     ) -> None:
         self._trainer, self._stage, self._setting, self.accumulation = member.trainer, stage, setting, accumulation
         if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
             raise GPUToolsError("The model has lazy parameters. Run one forward pass first, to give them shapes.")
-        if internals.step_fetches_own_batches(self._trainer, step := internals.step_name(stage)):
+        if internals.step_fetches_own_batches(self._trainer, step := stages.step_name(stage)):
             raise GPUToolsError(f"{step} takes a dataloader_iter, so there is no batch to try. Drop the finder.")
         streams = OneShotStreams()
         stack.callback(streams.hand_back)

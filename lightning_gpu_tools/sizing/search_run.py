@@ -17,7 +17,7 @@ from lightning_gpu_tools.sizing.lockstep import UserCodeError, together
 from lightning_gpu_tools.sizing.sandbox import DataBounds, Sandbox
 from lightning_gpu_tools.sizing.settings import Settings
 from lightning_gpu_tools.sizing.trials import TooFewBatches, TrialOutcome, Trials
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import internals, stages
 from lightning_gpu_tools.trainer.batch_size_setting import BatchSizeSetting
 from lightning_gpu_tools.trainer.session import Member
 
@@ -29,7 +29,7 @@ _HOOKS_COME_LATER = (
 
 class SearchRun:
     def __init__(
-        self, member: Member, settings: Settings, stage: internals.Stage, global_batch: GlobalBatch | None
+        self, member: Member, settings: Settings, stage: stages.Stage, global_batch: GlobalBatch | None
     ) -> None:
         self._member, self._settings, self._stage, self._global_batch = member, settings, stage, global_batch
         self._trainer, self._exchange = member.trainer, member.session.exchange

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_gpu_tools.hardware.device_memory import REST, is_out_of_memory, is_too_large
 from lightning_gpu_tools.sizing.feed import Batches
 from lightning_gpu_tools.sizing.stretches import EndStretch, InStretches
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import internals, stages
 from lightning_gpu_tools.trainer.batch_tensors import cloned, rebuilt
 from lightning_gpu_tools.trainer.intercept import intercept
 from lightning_gpu_tools.trainer.rehearsal import Rehearsal
@@ -37,7 +37,7 @@ class Steps:
         manual_steps: That it takes manual optimization to use its optimizers. The ranks must agree on both.
     """
 
-    def __init__(self, member: Member, stage: internals.Stage, rehearsal: Rehearsal) -> None:
+    def __init__(self, member: Member, stage: stages.Stage, rehearsal: Rehearsal) -> None:
         self._member, self._stage, self._rehearsal = member, stage, rehearsal
         self._trainer, self._accelerator = member.trainer, member.session.accelerator
         self.validates = stage == "fit" and self._trainer.enable_validation
@@ -112,7 +112,7 @@ class Steps:
         with self._lent(batch) as lent:
             self._rehearsal.training_step(lent, batch_idx, updates=updates)
 
-    def _evaluation_step(self, stage: internals.Stage, batch: Any, dataloader_idx: int | None) -> None:
+    def _evaluation_step(self, stage: stages.Stage, batch: Any, dataloader_idx: int | None) -> None:
         with self._lent(batch) as lent:
             self._rehearsal.evaluation_step(stage, lent, dataloader_idx)
 
@@ -137,7 +137,7 @@ class Steps:
         self._accelerator.synchronize()
         return Timing(time.perf_counter() - started_sec, launched_sec - started_sec)
 
-    def _evaluate(self, stage: internals.Stage, batches: Batches, rounds: int, end_stretch: EndStretch) -> None:
+    def _evaluate(self, stage: stages.Stage, batches: Batches, rounds: int, end_stretch: EndStretch) -> None:
         for batch, dataloader_idx in batches.heavy(rounds):
             self._evaluation_step(stage, batch, dataloader_idx)
             end_stretch(f"{stage} {dataloader_idx}")

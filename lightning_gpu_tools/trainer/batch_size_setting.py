@@ -8,16 +8,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_gpu_tools.errors import GPUToolsError
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import internals, stages
 from lightning_gpu_tools.trainer.loaders import as_plain, has_plain_batches, rebatched
 
 
 class BatchSizeSetting:
     """Every place that holds it: the module, the datamodule, their hparams, and loaders passed to the Trainer."""
 
-    def __init__(self, trainer: Trainer, stage: internals.Stage, name: str) -> None:
+    def __init__(self, trainer: Trainer, stage: stages.Stage, name: str) -> None:
         self._name = name
-        self._source = internals.loader_source(trainer, stage)
+        self._source = stages.loader_source(trainer, stage)
         self._passed = None if self._source.is_module() else self._source.instance
         owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]  # type: ignore[attr-defined]
         self._owners = [each for each in owners if hasattr(each, name) and not _is_read_only(each, name)]
@@ -33,7 +33,7 @@ class BatchSizeSetting:
                 f"{self._source.name}(), give its name as batch_arg_name, or pass the loader to {stage}()."
             )
 
-    def _check_passed_loaders(self, stage: internals.Stage) -> None:
+    def _check_passed_loaders(self, stage: stages.Stage) -> None:
         loaders = list(map(as_plain, self._combined().flattened))
         remedy = f"build the loaders in {self._source.name}() from self.{self._name}."
         if not loaders or not all(map(has_plain_batches, loaders)):

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_gpu_tools.diagnosis.readings import LoaderSettings
-from lightning_gpu_tools.trainer import batches, internals
+from lightning_gpu_tools.trainer import batches, internals, stages
 
 _MOST_TRANSFORMS = 100
 
@@ -22,12 +22,12 @@ class Loaders:
         are_joint: A step gets one batch of each, and not the batches of one after another.
     """
 
-    def __init__(self, trainer: Trainer, stage: internals.Stage) -> None:
-        given = internals.requested_loaders(trainer, stage)
-        self.are_joint = stage == "fit" or internals.joins_its_loaders(given)
+    def __init__(self, trainer: Trainer, stage: stages.Stage) -> None:
+        given = stages.requested_loaders(trainer, stage)
+        self.are_joint = stage == "fit" or stages.joins_its_loaders(given)
         self.combined = CombinedLoader(given.iterables if internals.is_a(given, "CombinedLoader") else given)
         self.given: list[Any] = list(self.combined.flattened)
-        self.each = [as_plain(internals.as_on_this_rank(trainer, loader, stage)) for loader in self.given]
+        self.each = [as_plain(stages.as_on_this_rank(trainer, loader, stage)) for loader in self.given]
 
     def stateful_parts(self) -> list[object]:
         """The objects that reading a batch may change."""

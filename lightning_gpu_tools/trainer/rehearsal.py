@@ -16,9 +16,9 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.trainer import call
 from torch import Tensor
 
-from lightning_gpu_tools.trainer import internals
+from lightning_gpu_tools.trainer import internals, stages
 
-_STAGES: tuple[internals.Stage, ...] = get_args(internals.Stage)
+_STAGES: tuple[stages.Stage, ...] = get_args(stages.Stage)
 
 
 class Moment(NamedTuple):
@@ -58,8 +58,8 @@ class Rehearsal:
         return [
             *(trainer, trainer.state, trainer.strategy, trainer.precision_plugin, trainer._logger_connector),
             *(loop, loop.automatic_optimization, loop.manual_optimization),
-            *(internals.loop_of(trainer, stage) for stage in _STAGES),
-            *(internals.loader_source(trainer, stage) for stage in _STAGES),
+            *(stages.loop_of(trainer, stage) for stage in _STAGES),
+            *(stages.loader_source(trainer, stage) for stage in _STAGES),
         ]
 
     def hide(self, scratch_folder: str) -> None:
@@ -156,9 +156,9 @@ class Rehearsal:
         self._trainer.validating = True
         call._call_lightning_module_hook(self._trainer, "on_validation_model_zero_grad")
 
-    def evaluation_step(self, stage: internals.Stage, batch: Any, dataloader_idx: int | None) -> None:
+    def evaluation_step(self, stage: stages.Stage, batch: Any, dataloader_idx: int | None) -> None:
         """``dataloader_idx`` is ``None`` where there is one loader."""
-        trainer, loop, step = self._trainer, internals.loop_of(self._trainer, stage), internals.step_name(stage)
+        trainer, loop, step = self._trainer, stages.loop_of(self._trainer, stage), stages.step_name(stage)
         modes = "_on_predict_model" if stage == "predict" else "_on_evaluation_model"
         getattr(loop, f"{modes}_eval")()
         try:

@@ -1,0 +1,85 @@
+"""Each stage's loop, loaders and limits, which Lightning keeps private."""
+
+import math
+import warnings
+from typing import Any, Literal
+
+from lightning.fabric.utilities.data import _replace_dunder_methods, _set_sampler_epoch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.data import _is_dataloader_shuffled
+from torch.utils.data import BatchSampler, DataLoader
+
+from lightning_gpu_tools.trainer.internals import is_a
+
+# The Trainer's four methods, and the validation within a fit.
+Stage = Literal["fit", "validation", "validate", "test", "predict"]
+_LIMIT_NAMES = {"fit": "train", "validation": "val", "validate": "val"}
+
+
+def current_stage(trainer: Any) -> Stage:
+    return trainer.state.fn.value  # type: ignore[no-any-return]
+
+
+def step_name(stage: Stage) -> str:
+    return {"fit": "training", "validate": "validation"}.get(stage, stage) + "_step"
+
+
+def loop_of(trainer: Trainer, stage: Stage) -> Any:
+    if stage in ("fit", "validation"):
+        return trainer.fit_loop if stage == "fit" else trainer.fit_loop.epoch_loop.val_loop
+    return getattr(trainer, f"{stage}_loop")
+
+
+def loader_source(trainer: Trainer, stage: Stage) -> Any:
+    """Where loaders come from. Its ``instance`` is the module, the datamodule, or what was passed to the Trainer."""
+    return loop_of(trainer, stage)._data_source
+
+
+def requested_loaders(trainer: Trainer, stage: Stage) -> Any:
+    """Built so that `as_on_this_rank` can build them again."""
+    with _replace_dunder_methods(DataLoader, "dataset"), _replace_dunder_methods(BatchSampler):
+        return loader_source(trainer, stage).dataloader()
+
+
+def as_on_this_rank(trainer: Trainer, loader: Any, stage: Stage) -> Any:
+    """With the DistributedSampler that Lightning will add."""
+    # For a prediction it would wrap the batch sampler too, which changes no batch.
+    mode = RunningStage.TRAINING if stage == "fit" else RunningStage.VALIDATING
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the run gives them again
+        return trainer._data_connector._prepare_dataloader(
+            loader, stage == "fit" or _is_dataloader_shuffled(loader), mode
+        )
+
+
+def joins_its_loaders(loader: Any) -> bool:
+    return is_a(loader, "CombinedLoader") and loader._mode != "sequential"
+
+
+def set_sampler_epoch(loader: Any, epoch: int) -> None:
+    _set_sampler_epoch(loader, epoch)
+
+
+def batch_limit(trainer: Trainer, stage: Stage) -> int | float:
+    """A number of batches, or a share of them."""
+    return getattr(trainer, f"limit_{_LIMIT_NAMES.get(stage, stage)}_batches")  # type: ignore[no-any-return]
+
+
+def fewest_batches(trainer: Any, stage: Stage) -> int:
+    """The Trainer refuses a loader with fewer batches than this."""
+    limit, interval, batches = batch_limit(trainer, stage), trainer.val_check_interval, 1
+    if isinstance(interval, int) and stage == "fit" and trainer.limit_val_batches and trainer.check_val_every_n_epoch:
+        batches = interval
+    return math.ceil(batches / limit) if isinstance(limit, float) and limit else batches
+
+
+def drop_training_loader(trainer: Trainer) -> bool:
+    """Have the fit build its loader anew. Returns whether it had one."""
+    loop = trainer.fit_loop
+    if loop._combined_loader is None:
+        return False
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    loop._combined_loader = loop._data_fetcher = None
+    return True
