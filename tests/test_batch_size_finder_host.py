@@ -42,7 +42,7 @@ def _on_the_cpu(weight_mib):
 def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weight_mib):
     ((result, share_of_ceiling),) = run_ranks(_on_the_cpu, weight_mib, ranks=1)
     assert result.limited_by == "device-memory"
-    assert 0.72 < result.batch_size / (600 - 4 * weight_mib) < 1  # the search's copy of the weights takes no room
+    assert 0.68 < result.batch_size / (600 - 4 * weight_mib) < 1  # the search's copy of the weights takes no room
     assert share_of_ceiling <= 1
 
 
@@ -56,8 +56,9 @@ def _with_a_heap_that_keeps_what_is_freed():
 
     model, resident_bytes = Leaves(), []
     model.pins = []
-    notes = [AtBatch(index, lambda _: resident_bytes.append(CPU().own_bytes())) for index in (1, 2)]
-    fit(CPU(), model, [MemoryAwareBatchSizeFinder(cpu_ceiling(200)), *notes], max_steps=3)
+    model.on_train_batch_end = lambda *_: resident_bytes.append(CPU().own_bytes()) if model.trainer.callbacks else None
+    note = AtBatch(1, lambda _: resident_bytes.append(CPU().own_bytes()))
+    fit(CPU(), model, [MemoryAwareBatchSizeFinder(cpu_ceiling(200)), note], max_steps=2)
     return resident_bytes[0] - resident_bytes[1]
 
 

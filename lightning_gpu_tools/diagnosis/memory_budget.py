@@ -10,7 +10,7 @@ MemoryKind = Literal["device-memory", "host-memory"]
 
 # How far a long run may outgrow a few steps, as a share of the memory that grows with the batch.
 CARD_DRIFT = 0.015
-HEAP_DRIFT = 0.08  # malloc's heap fragments as steps go by
+HEAP_DRIFT = 0.12  # malloc's heap fragments as steps go by
 # Each as a share of the card, and at most. CUDA's allocator reserves 20 MiB at a time for mid-sized tensors.
 _RESERVE_STEPS = 0.0025, 64 * MiB
 _LATE_COLLECTIVES = 0.01, 512 * MiB

@@ -209,9 +209,9 @@ class Finder(Member):
         if self.trainer.is_global_zero:
             notices.warn(f"{self.name}: {text}")
 
-    def after_batch(self) -> None:
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
         # Left alone, malloc's heap keeps more and more of what steps have freed. A trial saw only a few steps of that.
-        if self._trims_heap and self.trainer.fit_loop.epoch_loop.total_batch_idx % 2:
+        if self._trims_heap:
             host_memory.return_freed_memory()
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
