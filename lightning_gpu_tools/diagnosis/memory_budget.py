@@ -11,6 +11,7 @@ MemoryKind = Literal["device-memory", "host-memory"]
 # How far a long run may outgrow a few steps, as a share of the memory that grows with the batch.
 CARD_DRIFT = 0.015
 HEAP_DRIFT = 0.12  # malloc's heap fragments as steps go by
+LOADER_DRIFT = 0.05  # a worker that runs for long holds more than one that has made two batches
 # Each as a share of the card, and at most. CUDA's allocator reserves 20 MiB at a time for mid-sized tensors.
 _RESERVE_STEPS = 0.0025, 64 * MiB
 _LATE_COLLECTIVES = 0.01, 512 * MiB

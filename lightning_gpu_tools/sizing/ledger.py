@@ -114,6 +114,7 @@ class Ledger:
         own_bytes = host_memory.proportional_bytes(psutil.Process())
         # On a CPU the trial itself has held the batches that no worker loads.
         loader_bytes = sum(each.ram_bytes for each in taken.loaders if each.workers or not self._on_cpu)
+        loader_bytes += int(memory_budget.LOADER_DRIFT * loader_bytes)
         noise_bytes = _WORKER_NOISE_BYTES * sum(each.workers for each in taken.loaders)
         parts, floor_bytes = {"process": own_bytes}, own_bytes
         demand = Demand({"loader": loader_bytes}, 1.0, noise_bytes, noise_bytes)
