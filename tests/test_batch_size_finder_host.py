@@ -38,11 +38,13 @@ def _on_the_cpu(weight_mib):
     return found(CPU(), Hungry(weight_mib=weight_mib), ceiling=ceiling_bytes), highest_resident_bytes() / ceiling_bytes
 
 
-@pytest.mark.parametrize("weight_mib", [0, 80])
-def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weight_mib):
+@pytest.mark.parametrize(("weight_mib", "least_share"), [(0, 0.75), (80, 0.68)])
+def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weight_mib, least_share):
     ((result, share_of_ceiling),) = run_ranks(_on_the_cpu, weight_mib, ranks=1)
     assert result.limited_by == "device-memory"
-    assert 0.68 < result.batch_size / (600 - 4 * weight_mib) < 1  # the search's copy of the weights takes no room
+    assert (
+        least_share < result.batch_size / (600 - 4 * weight_mib) < 1
+    )  # the search's copy of the weights takes no room
     assert share_of_ceiling <= 1
 
 

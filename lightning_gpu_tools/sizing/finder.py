@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning_gpu_tools import notices
 from lightning_gpu_tools.diagnosis.batch_result import BatchSizeResult
-from lightning_gpu_tools.diagnosis.does_not_fit import does_not_fit
 from lightning_gpu_tools.diagnosis.memory_budget import fullest
 from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
 from lightning_gpu_tools.hardware import host_memory
@@ -16,7 +15,7 @@ from lightning_gpu_tools.hardware.resident_memory import ResidentMemory
 from lightning_gpu_tools.sizes import format_bytes
 from lightning_gpu_tools.sizing.fixed_memory import weight_bytes
 from lightning_gpu_tools.sizing.global_batch import GlobalBatch
-from lightning_gpu_tools.sizing.ledger import Ledger, Taken
+from lightning_gpu_tools.sizing.ledger import Ledger, Taken, does_not_fit_error
 from lightning_gpu_tools.sizing.lockstep import OutOfStepError
 from lightning_gpu_tools.sizing.search_run import SearchRun
 from lightning_gpu_tools.sizing.settings import Settings
@@ -97,10 +96,7 @@ class Finder(Member):
             ledger = Ledger(self, self._settings, memory)
             fixed = {"weight": weight_bytes(self.trainer.lightning_module)}
             gauge = fullest(ledger.device_gauges([ledger.device_usage(Taken(Peak(), fixed, ran_out=True))]))
-            full_precision = str(self.trainer.precision).startswith("32")
-            finding = does_not_fit(self._settings.min_batch_size, gauge, ran_out=True, full_precision=full_precision)
-            self.outcome.report(finding)
-            raise BatchDoesNotFitError(finding) from error
+            raise does_not_fit_error(self, self._settings.min_batch_size, gauge, ran_out=True) from error
 
     def _set_batch_size(self) -> None:
         if self._begun:  # the trials make optimizers too

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from lightning_gpu_tools.diagnosis import memory_budget
+from lightning_gpu_tools.diagnosis.does_not_fit import does_not_fit
 from lightning_gpu_tools.diagnosis.loader_cost import LoaderCost
 from lightning_gpu_tools.diagnosis.memory_budget import Demand, Gauge, Usage, gauges
+from lightning_gpu_tools.errors import BatchDoesNotFitError
 from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.device_memory import ASSUMED_CONTEXT_BYTES, REST, DeviceMemory, Peak
 from lightning_gpu_tools.sizes import MiB, format_bytes
@@ -121,10 +123,8 @@ class Ledger:
         if self._on_cpu:
             shared_bytes = device.idle_bytes - own_bytes  # resident here, and other processes' too
             parts = {**device.parts, "process": device.parts["process"] - shared_bytes}
-            floor_bytes, (stretches, swell, grain_bytes, own_noise_bytes) = (
-                device.floor_bytes - shared_bytes,
-                device.demand,
-            )
+            floor_bytes = device.floor_bytes - shared_bytes
+            stretches, swell, grain_bytes, own_noise_bytes = device.demand
             stretches = {name: size + loader_bytes for name, size in stretches.items()}
             demand = Demand(stretches, swell, grain_bytes + noise_bytes, own_noise_bytes + noise_bytes)
         capacity, ceiling = host_memory.ram_capacity(), astuple(self._settings.host_ceiling)
@@ -137,6 +137,14 @@ class Ledger:
         # A /dev/shm that others have filled is no concern of a loader without workers.
         free_bytes = capacity.free_bytes if parts["loader"] else capacity.total_bytes
         return Usage(self._node, capacity.total_bytes, free_bytes, 0, 0, parts, Demand(parts), _SHARED_MEMORY_SHARE)
+
+
+def does_not_fit_error(member: Member, batch_size: int, gauge: Gauge, *, ran_out: bool) -> BatchDoesNotFitError:
+    """Its finding is reported too."""
+    full_precision = str(member.trainer.precision).startswith("32")
+    finding = does_not_fit(batch_size, gauge, ran_out=ran_out, full_precision=full_precision)
+    member.outcome.report(finding)
+    return BatchDoesNotFitError(finding)
 
 
 def _apportioned(total_bytes: int, known: Mapping[str, int]) -> dict[str, int]:

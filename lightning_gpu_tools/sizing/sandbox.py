@@ -51,7 +51,7 @@ class Sandbox:
         setting: BatchSizeSetting,
         accumulation: Callable[[int], int],
     ) -> None:
-        self._trainer, self._stage, self._setting, self.accumulation = member.trainer, stage, setting, accumulation
+        self._trainer, self._stage, self._setting, self._accumulation = member.trainer, stage, setting, accumulation
         if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
             raise GPUToolsError("The model has lazy parameters. Run one forward pass first, to give them shapes.")
         if internals.step_fetches_own_batches(self._trainer, step := stages.step_name(stage)):
@@ -102,7 +102,7 @@ class Sandbox:
     def trial(self, batch_size: int) -> Iterator[None]:
         """Each trial starts as the run will: with the first weights, and with no optimizer state."""
         self._setting.apply(batch_size)
-        self._trainer.accumulate_grad_batches = self.accumulation(batch_size)
+        self._trainer.accumulate_grad_batches = self._accumulation(batch_size)
         try:
             yield
         finally:

@@ -9,10 +9,10 @@ from lightning_gpu_tools.diagnosis.allowed_sizes import AllowedSizes
 from lightning_gpu_tools.diagnosis.batch_fill import samples_available
 from lightning_gpu_tools.diagnosis.batch_result import BatchSizeResult
 from lightning_gpu_tools.diagnosis.batch_search import FastestSearch, LargestSearch
-from lightning_gpu_tools.diagnosis.does_not_fit import does_not_fit
-from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
+from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.hardware.device_memory import DeviceMemory
 from lightning_gpu_tools.sizing.global_batch import GlobalBatch
+from lightning_gpu_tools.sizing.ledger import does_not_fit_error
 from lightning_gpu_tools.sizing.lockstep import UserCodeError, together
 from lightning_gpu_tools.sizing.sandbox import DataBounds, Sandbox
 from lightning_gpu_tools.sizing.settings import Settings
@@ -154,9 +154,4 @@ class SearchRun:
         if self._global_batch and any(each.trial.fits for each in self._outcomes):
             return self._global_batch.impossible(self._allowed.lowest, self._search.likely_limit())
         smallest = min((each.measurement for each in self._outcomes), key=lambda each: each.batch_size)
-        full_precision = str(self._trainer.precision).startswith("32")
-        finding = does_not_fit(
-            smallest.batch_size, smallest.tightest, ran_out=smallest.ran_out, full_precision=full_precision
-        )
-        self._member.outcome.report(finding)
-        return BatchDoesNotFitError(finding)
+        return does_not_fit_error(self._member, smallest.batch_size, smallest.tightest, ran_out=smallest.ran_out)
