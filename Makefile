@@ -7,23 +7,47 @@ WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+EXTRAS := dev
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
+SLOW_GUARDS := tests/test_nan_guard_settings.py tests/test_oom_guard_split.py
+SLOW_RUNS := $(addprefix tests/test_,$(addsuffix .py, \
+	batch_size_finder_goals batch_size_finder_heavy batch_size_finder_host bucket_callbacks parsers \
+	claim lightning_cli bottleneck time_split monitor_findings batch_size_finder_stages flops meter_out_of_memory))
+SLOW_JOBS := $(addprefix tests/test_,$(addsuffix .py, \
+	participation_launchers participation_ranks participation_sharded participation_stalls \
+	batch_size_finder_setups bucket_training doctor_matrix examples faults other_systems setups sigterm))
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-slow test-setups third-party test-gpu lint format bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-# NaNGuard's tests keep both cores busy, so they run apart from those that measure time.
+# The guards' tests keep both cores busy, so they run apart from those that measure time.
 test: $(READY)
-	$(PYTEST) --ignore-glob 'tests/test_nan_guard*' --dist loadfile
-	$(PYTEST) tests/test_nan_guard*.py
+	$(PYTEST) --ignore-glob 'tests/test_*_guard*' $(addprefix --ignore=,$(SLOW_RUNS) $(SLOW_JOBS)) --dist loadfile
+	$(PYTEST) $(filter-out $(SLOW_GUARDS),$(wildcard tests/test_*_guard*.py))
+
+test-slow: $(READY)
+	$(PYTEST) $(SLOW_GUARDS)
+	$(PYTEST) $(SLOW_RUNS) --dist loadfile
+	$(PYTEST) $(SLOW_JOBS) --dist loadfile
+
+# In an environment of its own: Lightning imports some of these packages if it finds them, which would slow every test.
+test-setups:
+	$(MAKE) third-party VENV=$(VENV)-setups EXTRAS=dev,setups
+
+third-party: $(READY)
+	$(PYTEST) tests/third_party --dist loadfile
+
+# With the machine's own Python and torch. It installs nothing.
+test-gpu:
+	$(PYTHON) -m tests.on_gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -37,10 +61,16 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.long_steps
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.entry_point
 	$(BIN)/python -m benchmarks.nan_guard
+	$(BIN)/python -m benchmarks.oom_guard
+	$(BIN)/python -m benchmarks.participation
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.ceiling
 	$(BIN)/python -m benchmarks.simulated
 	$(BIN)/python -m benchmarks.finder
+	$(BIN)/python -m benchmarks.buckets
 	$(BIN)/pip install --quiet --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks.pretrained

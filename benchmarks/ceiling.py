@@ -88,7 +88,7 @@ def run_case(device: str, kind: str, ceiling: str, precision: str, strategy: str
     return (
         f"{kind:13}{precision:12}{'DDP' if strategy == 'ddp' else '':5}{ceiling:>8}{finder.result.batch_size:>7}"
         f"{len(trials):>8}{failed:>8}{model.search_ended_sec - started_sec:>8.0f} s"
-        f"{format_bytes(model.peak_bytes):>12}{share:>12.1%}"
+        f"{format_bytes(model.peak_bytes):>12}{share:>12.1%}{'   MISSED' * (share > 1)}"
     )
 
 

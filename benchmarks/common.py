@@ -8,12 +8,14 @@ import platform
 import random
 import warnings
 from collections.abc import Callable
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from typing import Any
 
 import lightning
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -73,6 +75,11 @@ def quiet_trainer(accelerator: Any, *, devices: Any = 1, **options: Any) -> Trai
         enable_model_summary=False,
         **options,
     )
+
+
+def usual_logger(folder: str) -> Logger:
+    """As Lightning chooses its default."""
+    return TensorBoardLogger(folder) if find_spec("tensorboard") else CSVLogger(folder)
 
 
 def true_limit(fits: Callable[[int], bool], guess: int, misses_in_a_row: int = 5) -> int:

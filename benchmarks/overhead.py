@@ -19,12 +19,11 @@ from multiprocessing.connection import Connection
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import DeviceStatsMonitor, SpikeDetection, ThroughputMonitor
-from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks import common
-from lightning_gpu_tools import GPUParticipationChecker, GPUUtilizationMonitor, NaNGuard, ThroughputMeter
+from lightning_gpu_tools import GPUDoctor, GPUParticipationChecker, GPUUtilizationMonitor, NaNGuard, ThroughputMeter
 
 TARGET_RATIO = 0.4
 STEPS_IN_A_TURN = 50  # the default of log_every_n_steps
@@ -36,6 +35,7 @@ SETUPS: dict[str, Callable[[], list[Callback]]] = {
     **{watcher.__name__: lambda watcher=watcher: [watcher()] for watcher in WATCHERS},
     "four empty callbacks": lambda: [Callback() for _ in WATCHERS],
     OURS: lambda: [watcher() for watcher in WATCHERS],
+    "GPUDoctor": lambda: [GPUDoctor()],
     LIGHTNINGS: lambda: [ThroughputMonitor(batch_size_fn=len), DeviceStatsMonitor(), SpikeDetection(atol=1e9)],
 }
 
@@ -71,7 +71,7 @@ def train(setup: str, device: str, turns: int, referee: Connection) -> None:
     batches = [torch.randn(32, 64)] * (turns + 1) * STEPS_IN_A_TURN
     with tempfile.TemporaryDirectory() as folder:
         trainer = common.quiet_trainer(
-            device, max_epochs=1, callbacks=SETUPS[setup](), logger=TensorBoardLogger(folder)
+            device, max_epochs=1, callbacks=SETUPS[setup](), logger=common.usual_logger(folder)
         )
         trainer.fit(TakingTurns(referee), DataLoader(batches, batch_size=None))
 
@@ -113,9 +113,10 @@ def main() -> None:
     print(f"{'':28}{'wall time':>12}{'CPU time':>12}")
     for setup in list(SETUPS)[1:]:
         print(f"{setup:28}" + "".join(f"{us:>9.0f} us" for us in added_us[setup]))
-    ratios = [ours / theirs for ours, theirs in zip(added_us[OURS], added_us[LIGHTNINGS], strict=True)]
-    verdict = "met" if max(ratios) <= TARGET_RATIO else "MISSED"
-    print(f"{'ours / theirs':28}{ratios[0]:>12.2f}{ratios[1]:>12.2f}   target {TARGET_RATIO}: {verdict}")
+    for setup in (OURS, "GPUDoctor"):
+        ratios = [ours / theirs for ours, theirs in zip(added_us[setup], added_us[LIGHTNINGS], strict=True)]
+        verdict = "met" if max(ratios) <= TARGET_RATIO else "MISSED"
+        print(f"{setup:28}{ratios[0]:>12.2f}{ratios[1]:>12.2f}   of Lightning's; target {TARGET_RATIO}: {verdict}")
 
 
 if __name__ == "__main__":

@@ -136,8 +136,8 @@ def rows() -> Iterator[Row]:
 
 
 def main() -> None:
-    if torch.cuda.is_available() or simgpu.missing_compiler():
-        print("Skipped: the simulated GPU needs a C++ compiler, and can't run beside a real one.")
+    if torch.cuda.is_available() or simgpu.missing_tool():
+        print("Skipped: the simulated GPU needs a C++ compiler and torch 2.13, and can't run beside a real one.")
         return
     print(f"Simulated GPU, {WORK_SEC * 1000:.0f} ms of work in a batch. A time left is the worst that was logged.")
     print(f"{'':48}{'truth':>9}{'meter':>9}{'error':>8}{'target':>8}")

@@ -16,6 +16,10 @@ trainer:
     - class_path: lightning_gpu_tools.NaNGuard
       init_args:
         action: skip
+    - class_path: lightning_gpu_tools.OOMGuard
+      init_args:
+        action: split
     - class_path: lightning_gpu_tools.ThroughputMeter
     - class_path: lightning_gpu_tools.GPUUtilizationMonitor
     - class_path: lightning_gpu_tools.GPUParticipationChecker
+    - class_path: lightning_gpu_tools.GPUDoctor

@@ -1,24 +1,19 @@
-"""Trains a small transformer with all five callbacks, on the GPU if there is one. Run it with `make demo`."""
+"""Trains a small transformer with all the callbacks, on the GPU if there is one. Run it with `make demo`."""
 
 import shlex
 import sys
-import textwrap
 import warnings
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import torch
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from text_model import ByteTransformer, HelpText
 
-from lightning_gpu_tools import (
-    GPUParticipationChecker,
-    GPUUtilizationMonitor,
-    MemoryAwareBatchSizeFinder,
-    NaNGuard,
-    ThroughputMeter,
-)
+from lightning_gpu_tools import GPUDoctor, MemoryAwareBatchSizeFinder, NaNGuard, OOMGuard
 
 SPOILT_STEP = 42
 
@@ -36,14 +31,16 @@ def main() -> None:
         ceiling = f"{psutil.Process().memory_info().rss // 2**20 + 250}MiB"
 
     finder, guard = MemoryAwareBatchSizeFinder(ceiling=ceiling), NaNGuard(action="skip")
-    callbacks = [finder, guard, ThroughputMeter(), GPUUtilizationMonitor(), GPUParticipationChecker(window_sec=10)]
-    logger = TensorBoardLogger("lightning_logs", name="demo", default_hp_metric=False)
+    has_tensorboard = find_spec("tensorboard") is not None
+    logger = (partial(TensorBoardLogger, default_hp_metric=False) if has_tensorboard else CSVLogger)(
+        "lightning_logs", "demo"
+    )
     trainer = Trainer(
         accelerator=accelerator,
         devices=1,
         max_epochs=epochs,
         max_time={"seconds": 75},
-        callbacks=[*callbacks],
+        callbacks=[GPUDoctor(), finder, guard, OOMGuard(action="split")],
         logger=logger,
         log_every_n_steps=5,
         val_check_interval=0.5,
@@ -56,12 +53,12 @@ def main() -> None:
     print(f"\nTrained {trainer.global_step} steps at batch size {finder.result.batch_size}", end=", ")
     print(f"to a validation loss of {trainer.callback_metrics['loss/validation']:.2f}.")
     print(f"The demo spoils the loss of step {SPOILT_STEP} on purpose. Updates skipped: {guard.skipped_steps}.")
-    print("\nFindings:")
-    for finding in (finding for callback in callbacks for finding in callback.findings):
-        print(textwrap.fill(f"{finding.severity}: {finding}", 100, initial_indent="  ", subsequent_indent="    "))
+    if not has_tensorboard:
+        print(f"\nEvery metric is in {logger.log_dir}/metrics.csv.")
+        return
     tensorboard = Path(sys.executable).with_name("tensorboard")
     command = [str(tensorboard) if tensorboard.exists() else "tensorboard", "--logdir", logger.root_dir]
-    print(f"\nFor the charts, run this and open http://localhost:6006\n  {shlex.join(command)}")
+    print(f"\nFor every metric, run this and open http://localhost:6006\n  {shlex.join(command)}")
 
 
 if __name__ == "__main__":

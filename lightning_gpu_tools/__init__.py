@@ -3,29 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_gpu_tools.errors import (
-    BatchDoesNotFitError,
-    GPUToolsError,
-    NoFreeGPUError,
-    NonFiniteError,
-    ParticipationError,
-)
-from lightning_gpu_tools.finding import Finding
-from lightning_gpu_tools.notices import GPUToolsWarning
-
 if TYPE_CHECKING:
+    from lightning_gpu_tools.buckets.sampler import BucketBatchSampler
     from lightning_gpu_tools.callbacks import (
+        GPUDoctor,
         GPUParticipationChecker,
         GPUUtilizationMonitor,
         MemoryAwareBatchSizeFinder,
         NaNGuard,
+        OOMGuard,
         ThroughputMeter,
     )
+    from lightning_gpu_tools.claiming.claim import claim_gpus
+    from lightning_gpu_tools.diagnosis.oom_log import explain_oom
+    from lightning_gpu_tools.errors import (
+        BatchDoesNotFitError,
+        GPUToolsError,
+        NoFreeGPUError,
+        NonFiniteError,
+        ParticipationError,
+    )
+    from lightning_gpu_tools.finding import Finding
     from lightning_gpu_tools.guarding.saved_replay import replay_batch
+    from lightning_gpu_tools.notices import GPUToolsWarning
 
 __all__ = [
     "BatchDoesNotFitError",
+    "BucketBatchSampler",
     "Finding",
+    "GPUDoctor",
     "GPUParticipationChecker",
     "GPUToolsError",
     "GPUToolsWarning",
@@ -34,19 +40,30 @@ __all__ = [
     "NaNGuard",
     "NoFreeGPUError",
     "NonFiniteError",
+    "OOMGuard",
     "ParticipationError",
     "ThroughputMeter",
+    "claim_gpus",
+    "explain_oom",
     "replay_batch",
 ]
+_HOMES = {
+    **{name: "errors" for name in __all__ if name.endswith("Error")},
+    "Finding": "finding",
+    "GPUToolsWarning": "notices",
+    "explain_oom": "diagnosis.oom_log",
+    "BucketBatchSampler": "buckets.sampler",
+    "claim_gpus": "claiming.claim",
+    "replay_batch": "guarding.saved_replay",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # The callbacks load on first use, so that findings and errors can be read without importing torch.
+    # All loads on first use: Lightning imports this for every Trainer, and findings and errors need no torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        home = "guarding.saved_replay" if name == "replay_batch" else "callbacks"
-        return getattr(import_module(f"{__name__}.{home}"), name)
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'callbacks')}"), name)
     except AttributeError as error:  # `from ... import` would report a missing name, and hide the cause
         raise ImportError(f"{name} could not be loaded: {error}") from error
 

@@ -1,12 +1,15 @@
 """Checks of constructor arguments. Each error names the argument, its value and what is allowed."""
 
 import math
+import operator
 import os
+import re
 from collections.abc import Callable, Sequence, Set
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 _Choice = TypeVar("_Choice", bound=str)
+_WIDEST_RATIO = 50
 
 
 def refusal(name: str, value: object, allowed: str) -> ValueError:
@@ -55,6 +58,21 @@ def patterns(name: str, value: object) -> list[str]:
         raise refusal(name, value, "a pattern such as 'val_*', or a list of them")
     # A metric's own name may have a comma in it, so the whole text counts too.
     return list(dict.fromkeys(part.strip() for text in texts for part in (text, *text.split(",")) if part.strip()))
+
+
+def ratios(name: str, value: object) -> list[float]:
+    """Numbers, or texts such as ``"16:9"``."""
+    allowed = "a list of widths over heights, such as ['16:9', 1, '9:16']"
+    try:
+        texts = value.split(",") if isinstance(value, str) else list(value)  # type: ignore[call-overload]
+        parts = [[float(part) for part in re.split("[:/]", str(each))] for each in texts]
+        found = [each[0] if len(each) == 1 else operator.truediv(*each) for each in parts]
+    except (TypeError, ValueError, ZeroDivisionError):
+        raise refusal(name, value, allowed) from None
+    if not found or not all(1 / _WIDEST_RATIO <= each <= _WIDEST_RATIO for each in found):
+        # YAML reads a bare 16:9 as 969, in base 60.
+        raise refusal(name, value, f"{allowed}, from 1:{_WIDEST_RATIO} to {_WIDEST_RATIO}:1. In YAML, quote them")
+    return found
 
 
 def folder(name: str, value: object) -> str | None:

@@ -24,7 +24,7 @@ class BatchDoesNotFitError(GPUToolsError):
 
 
 class ParticipationError(GPUToolsError):
-    """A GPU that should work for this job does not."""
+    """A GPU or a rank that should work for this job does not."""
 
 
 class NoFreeGPUError(GPUToolsError):

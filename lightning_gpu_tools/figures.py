@@ -66,6 +66,11 @@ def format_count(count: float) -> str:
     return f"{count:,.0f}"
 
 
+def format_step_time(seconds: float) -> str:
+    """``0.4 ms``, ``150 ms``, ``1.25 s``: fine enough to compare two."""
+    return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms" if seconds < 0.9995 else f"{rounded(seconds)} s"
+
+
 def format_duration(seconds: float) -> str:
     """``40 ms``, ``4.2 s``, ``3 min 20 s``, ``7 h 7 min``, ``12 d 4 h``."""
     if 0 < seconds < 0.095:

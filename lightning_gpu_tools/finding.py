@@ -29,4 +29,5 @@ class Finding:
             raise ValueError(f"severity={self.severity!r} is not allowed. Use one of {get_args(Severity)}.")
 
     def __str__(self) -> str:
-        return f"[{self.code}] {self.message} {self.advice}".rstrip()
+        gap = "" if self.message.endswith("\n") else " "
+        return f"[{self.code}] {self.message}{gap}{self.advice}".rstrip()

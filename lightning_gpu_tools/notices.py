@@ -17,7 +17,10 @@ class GPUToolsWarning(UserWarning):
 
 def inform(text: str) -> None:
     with _above_progress_bars():
-        _log.info("%s", text)
+        if "lightning.pytorch" in sys.modules:
+            _log.info("%s", text)
+        else:  # nothing has made the logger show it
+            print(text, file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:

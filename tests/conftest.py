@@ -2,11 +2,15 @@
 
 import gc
 import logging
+import multiprocessing
 import os
 import shutil
 import tempfile
+import time
+from collections import defaultdict
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -16,7 +20,30 @@ from tests.ranks import run_ranks
 
 HAS_CUDA = torch.cuda.is_available()
 GPU = devices.CUDA() if HAS_CUDA else devices.SimulatedGPU()
-_MISSING_COMPILER = simgpu.missing_compiler()
+_MISSING_TOOL = simgpu.missing_tool()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-sec", type=float, help="run only what a real GPU can, and begin no test after that long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu-sec") is None:
+        return
+    by_file = defaultdict(list)
+    for item in items:
+        device = getattr(getattr(item, "callspec", None), "params", {}).get("device")
+        uses = set(item.fixturenames)
+        if (device == GPU.name or "gpu" in uses) and not uses & {"machine", "new_machine"}:
+            by_file[item.path].append(item)
+    # An equal share of each file at any time, so that every callback is reached, but the assumptions first.
+    place = {item: index / len(own) for own in by_file.values() for index, item in enumerate(own)}
+    items[:] = sorted(place, key=lambda item: place[item] * ("assumptions" not in item.path.name))
+
+
+def pytest_runtest_setup(item):
+    if (most_sec := item.config.getoption("--gpu-sec")) and time.time() - psutil.Process().create_time() > most_sec:
+        pytest.skip("not reached in time")
 
 
 def pytest_report_header():
@@ -27,8 +54,9 @@ def pytest_report_header():
 def _installed_machine():
     """The simulation must be in place before the process's first backward pass."""
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # many datasets here are local, and 3.14 would pickle them
     gc.freeze()  # the finder collects garbage after each trial; spare it the walk through torch's own objects
-    if HAS_CUDA or _MISSING_COMPILER:
+    if HAS_CUDA or _MISSING_TOOL:
         yield None
         return
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -43,8 +71,8 @@ def _installed_machine():
 def _require_simulation():
     if HAS_CUDA:
         pytest.skip("this plants a condition in the simulated GPU, which can't run beside a real one")
-    if _MISSING_COMPILER:
-        reason = f"the simulated GPU needs {_MISSING_COMPILER}, which is not installed"
+    if _MISSING_TOOL:
+        reason = f"the simulated GPU needs {_MISSING_TOOL}, which is not installed"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
@@ -60,6 +88,7 @@ def _clean_slate(_installed_machine, tmp_path, monkeypatch):
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
     if _installed_machine is not None:
+        simgpu.device.forget_contexts()
         _installed_machine.reset()
         simgpu.device.refresh()
 

@@ -58,6 +58,9 @@ class SimulatedGPU(_GPU):
     def work(self, seconds):
         simgpu.launch(seconds)
 
+    def workspace_bytes(self):
+        return 0
+
     @contextmanager
     def counting_waits(self):
         """Yields an object whose `count()` is the waits for the device so far."""
@@ -76,6 +79,17 @@ class CUDA(_GPU):
 
     def work(self, seconds):
         torch.cuda._sleep(int(seconds * _spin_cycles_per_sec()))
+
+    def workspace_bytes(self):
+        """What cuBLAS takes at a thread's first matrix product. Lightning frees it before and after each run."""
+        matrix = torch.ones(8, 8, device="cuda")
+        torch._C._cuda_clearCublasWorkspaces()
+        before_bytes = torch.cuda.memory_allocated()
+        matrix @ matrix
+        size_bytes = torch.cuda.memory_allocated() - before_bytes
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        return size_bytes
 
     @contextmanager
     def counting_waits(self):

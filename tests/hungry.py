@@ -4,9 +4,11 @@ import torch
 from torch import nn
 
 from lightning_gpu_tools import MemoryAwareBatchSizeFinder
+from lightning_gpu_tools.diagnosis.memory_budget import card_margin_bytes
 from tests.support import AtBatch, MiB, Regressor, fit
 
 FLOATS_IN_A_MIB = MiB // 4
+_SIMULATED_CARD_BYTES = 512 * MiB
 
 
 class Hungry(Regressor):
@@ -46,9 +48,16 @@ def found(device, model, **arguments):
     return finder.result
 
 
-def with_room(gpu, room_mib):
-    """A ceiling that leaves that much, whatever the card and its context."""
+def with_room(gpu, room_mib, *, workspaces=2):
+    """A ceiling that leaves that much, whatever the card, its context and the finder's margin for its size.
+
+    cuBLAS takes one of its `workspaces` if the forward pass has a matrix product, and another for backward.
+    """
     held_bytes = []
     # Within a fit: CUDA loads kernels on first use, and Lightning frees cuBLAS's workspaces afterwards.
     fit(gpu, Regressor(), [AtBatch(1, lambda _: held_bytes.append(gpu.own_bytes()))], max_steps=2)
-    return held_bytes[0] + room_mib * MiB
+    margin_bytes, simulated_margin_bytes = (
+        card_margin_bytes(0, card_bytes, 1) for card_bytes in (gpu.module.mem_get_info(0)[1], _SIMULATED_CARD_BYTES)
+    )
+    unused_bytes = (2 - workspaces) * gpu.workspace_bytes()
+    return held_bytes[0] - unused_bytes + margin_bytes - simulated_margin_bytes + room_mib * MiB

@@ -3,9 +3,11 @@
 import time
 from collections import defaultdict
 
+import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
@@ -14,6 +16,7 @@ from lightning_gpu_tools import (
     GPUUtilizationMonitor,
     MemoryAwareBatchSizeFinder,
     NaNGuard,
+    OOMGuard,
     ThroughputMeter,
 )
 
@@ -25,14 +28,24 @@ def watchers():
     return [ThroughputMeter(), GPUUtilizationMonitor(), NaNGuard("warn"), GPUParticipationChecker()]
 
 
-def all_five():
+def all_callbacks():
     finder = MemoryAwareBatchSizeFinder(max_batch_size=8)
-    return [finder, ThroughputMeter(), GPUUtilizationMonitor(), NaNGuard("skip"), GPUParticipationChecker()]
+    guards = NaNGuard("skip"), OOMGuard("split")
+    return [finder, ThroughputMeter(), GPUUtilizationMonitor(), *guards, GPUParticipationChecker()]
 
 
 def regression_data(samples):
     generator = torch.Generator().manual_seed(1)
     return TensorDataset(torch.randn(samples, FEATURES, generator=generator), torch.randn(samples, generator=generator))
+
+
+needs_sound_lr_finder = pytest.mark.skipif(
+    not RequirementCache("lightning>=2.6"),
+    reason="this Lightning's LearningRateFinder takes its steps out of the fit's",
+)
+needs_fsdp2_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="in this torch, FSDP2 needs a GPU"
+)
 
 
 def slow_loader(samples, seconds, **options):

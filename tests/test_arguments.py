@@ -13,6 +13,7 @@ import pytest
 import lightning_gpu_tools as tools
 from lightning_gpu_tools import (
     Finding,
+    GPUDoctor,
     GPUParticipationChecker,
     GPUUtilizationMonitor,
     MemoryAwareBatchSizeFinder,
@@ -97,10 +98,13 @@ def test_sizes_are_written_for_reading():
         (MemoryAwareBatchSizeFinder, "objective", "quickest", "'largest', 'fastest'"),
         (MemoryAwareBatchSizeFinder, "global_batch_size", 0, "at least 1"),
         (MemoryAwareBatchSizeFinder, "scan_sec", -1, "0 for no scan"),
+        (MemoryAwareBatchSizeFinder, "even_out_buckets", "yes", "True or False"),
         (MemoryAwareBatchSizeFinder, "batch_arg_name", "", "name of an attribute"),
+        (GPUDoctor, "output_dir", 3, "the path of a folder"),
         (GPUParticipationChecker, "expected_gpus", True, "whole number"),
         (GPUParticipationChecker, "action", "skip", "'warn', 'raise'"),
         (GPUParticipationChecker, "window_sec", -1, "seconds above 0"),
+        (GPUParticipationChecker, "stall_timeout_sec", 0, "seconds above 0"),
     ],
 )
 def test_a_bad_argument_names_its_value_and_what_is_allowed(callback, name, value, allowed):

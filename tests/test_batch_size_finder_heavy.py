@@ -69,7 +69,8 @@ class Reader(LightningModule):
 
 def fitted(gpu, model, *, epochs=1, **arguments):
     """Checks that nothing failed, and that the fit stayed under the ceiling."""
-    finder, failures = MemoryAwareBatchSizeFinder(with_room(gpu, ROOM_MIB), **arguments), gpu.failed_allocations()
+    finder = MemoryAwareBatchSizeFinder(with_room(gpu, ROOM_MIB, workspaces=0), **arguments)
+    failures = gpu.failed_allocations()
     torch.manual_seed(0)
     fit(gpu, model, [finder], max_epochs=epochs, logger=False)
     assert (model.most_mib <= ROOM_MIB, gpu.failed_allocations()) == (True, failures)
@@ -202,7 +203,7 @@ def test_sizes_that_do_not_suit_the_dataset_are_named(gpu, sizes, message):
 def test_a_scan_that_runs_out_of_time_shows_progress_and_says_so(gpu, said, monkeypatch):
     monkeypatch.setattr("lightning_gpu_tools.sizing.scan._PROGRESS_SEC", 0.1)
     model = Reader(Texts(sorted(skewed(100_000)), read_sec=0.001), padded, 0.1, shuffle=True)
-    finder = MemoryAwareBatchSizeFinder(with_room(gpu, ROOM_MIB), scan_sec=0.5)
+    finder = MemoryAwareBatchSizeFinder(with_room(gpu, ROOM_MIB, workspaces=0), scan_sec=0.5)
     with pytest.warns(GPUToolsWarning, match=r"scan was partial: it measured \d+ of the 100,000 training samples"):
         fit(gpu, model, [finder], max_steps=1)
     assert finder.result.scan_was_partial

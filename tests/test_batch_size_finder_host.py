@@ -1,5 +1,6 @@
 """MemoryAwareBatchSizeFinder and the host's memory: a CPU's own, loader workers, pinned memory and /dev/shm."""
 
+import os
 import re
 import resource
 import sys
@@ -16,10 +17,11 @@ from lightning_gpu_tools import BatchDoesNotFitError, MemoryAwareBatchSizeFinder
 from lightning_gpu_tools.diagnosis.loader_cost import LoaderCost, pinned_bytes
 from lightning_gpu_tools.diagnosis.readings import Capacity
 from lightning_gpu_tools.hardware import host_memory
+from lightning_gpu_tools.trainer.batch_tensors import loose_tensors
 from tests.devices import CPU, SimulatedGPU
 from tests.hungry import Hungry, found
 from tests.ranks import run_ranks
-from tests.support import AtBatch, MiB, Regressor, fit, regression_data
+from tests.support import MiB, Regressor, fit, regression_data
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells shared pages apart")
 
@@ -38,7 +40,7 @@ def _on_the_cpu(weight_mib):
     return found(CPU(), Hungry(weight_mib=weight_mib), ceiling=ceiling_bytes), highest_resident_bytes() / ceiling_bytes
 
 
-@pytest.mark.parametrize(("weight_mib", "least_share"), [(0, 0.75), (80, 0.68)])
+@pytest.mark.parametrize(("weight_mib", "least_share"), [(0, 0.75), (80, 0.72)])
 def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weight_mib, least_share):
     ((result, share_of_ceiling),) = run_ranks(_on_the_cpu, weight_mib, ranks=1)
     assert result.limited_by == "device-memory"
@@ -48,24 +50,51 @@ def test_on_the_cpu_resident_memory_stays_under_the_ceiling_even_in_trials(weigh
     assert share_of_ceiling <= 1
 
 
-def _with_a_heap_that_keeps_what_is_freed():
-    class Leaves(Hungry):
+def _returned_mib(room_mib, max_batch_size):
+    """Leaves 48 MiB of holes in the heap before each pass, and notes how much of that is gone when the pass begins."""
+    pins, littered_bytes, returned_mib = [], [], {}
+
+    def litter():
+        # Too small for a mapping of their own, and each beside one that stays.
+        blocks = [(b"1" * 100_000, pins.append(b"1" * (2000 + len(littered_bytes)))) for _ in range(500)]
+        del blocks
+        littered_bytes.append(CPU().own_bytes())
+
+    class Litters(Hungry):
+        def on_train_batch_start(self, *_):
+            litter()
+
         def training_step(self, batch, batch_idx):
-            # Too small for a mapping of their own, and each beside one that stays.
-            blocks = [(b"1" * 100_000, self.pins.append(b"1" * (2000 + batch_idx))) for _ in range(500)]
-            del blocks
-            return super().training_step(batch, batch_idx)
+            self.note("forward")
+            loss = super().training_step(batch, batch_idx)
+            litter()
+            return loss
 
-    model, resident_bytes = Leaves(), []
-    model.pins = []
-    model.on_train_batch_end = lambda *_: resident_bytes.append(CPU().own_bytes()) if model.trainer.callbacks else None
-    note = AtBatch(1, lambda _: resident_bytes.append(CPU().own_bytes()))
-    fit(CPU(), model, [MemoryAwareBatchSizeFinder(cpu_ceiling(200)), note], max_steps=2)
-    return resident_bytes[0] - resident_bytes[1]
+        def on_before_backward(self, loss):
+            self.note("backward")
+
+        def note(self, name):
+            returned_mib[name, "fit" if self.trainer.callbacks else "trial"] = (
+                littered_bytes[-1] - CPU().own_bytes()
+            ) / MiB
+
+    finder = MemoryAwareBatchSizeFinder(cpu_ceiling(room_mib), max_batch_size=max_batch_size)
+    fit(CPU(), Litters(), [finder], max_steps=2)
+    return finder.result.limited_by, returned_mib
 
 
-def test_at_the_cpus_ceiling_freed_pages_are_returned_as_training_goes_on():
-    assert run_ranks(_with_a_heap_that_keeps_what_is_freed, ranks=1)[0] > 30 * MiB
+@pytest.mark.parametrize(("max_batch_size", "limit"), [(None, "device-memory"), (160, "max_batch_size")])
+def test_near_the_cpus_ceiling_freed_pages_are_returned_before_each_pass_of_trials_and_fit(max_batch_size, limit):
+    ((limited_by, returned_mib),) = run_ranks(_returned_mib, 350, max_batch_size, ranks=1)
+    assert limited_by == limit
+    assert len(returned_mib) == 4
+    assert min(returned_mib.values()) > 30
+
+
+def test_far_from_the_cpus_ceiling_the_heap_is_left_alone():
+    ((_, returned_mib),) = run_ranks(_returned_mib, 1000, 4, ranks=1)
+    assert len(returned_mib) == 4
+    assert max(returned_mib.values()) < 5
 
 
 def _off_a_cliff():
@@ -173,6 +202,48 @@ def test_all_ranks_of_a_node_share_the_host_ceiling(new_machine):
     assert 0.5 < 2 * result.batch_size * 0.25 * (8 + 1) / 600 < 1
 
 
+def host_ceiling_of_one_process(room_mib):
+    """Its share of torch's libraries moves by megabytes as other tests start and end, so it is given all of them."""
+    host_memory.proportional_bytes = lambda process: process.memory_info().rss
+    fit(SimulatedGPU(), Regressor(), max_steps=1)
+    return psutil.Process().memory_info().rss + room_mib * MiB
+
+
+def _peak_mib_without_workers(image_mib):
+    class Measured(Loaded):
+        def on_train_start(self):
+            Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
+
+    ceiling_bytes = host_ceiling_of_one_process(200)
+    finder = MemoryAwareBatchSizeFinder(host_ceiling=ceiling_bytes, scan_sec=0)
+    fit(SimulatedGPU(), Measured(Images(image_mib)), [finder], max_steps=8)
+    return 200 + (host_memory.highest_ever_resident_bytes(os.getpid()) - ceiling_bytes) / MiB
+
+
+@pytest.mark.parametrize("image_mib", [0.03, 2])
+def test_samples_that_the_search_has_freed_take_none_of_the_fits_room(new_machine, image_mib):
+    (taken_mib,) = run_ranks(_peak_mib_without_workers, image_mib, ranks=1, machines=[new_machine()])
+    assert 175 < taken_mib <= 200
+
+
+def test_the_objects_of_many_small_samples_count_against_the_host_ceiling(new_machine):
+    (taken_mib,) = run_ranks(_peak_mib_without_workers, 0.002, ranks=1, machines=[new_machine()])
+    assert 100 < taken_mib <= 200
+
+
+@pytest.mark.parametrize(
+    ("batch", "tensors"),
+    [
+        ({"image": torch.ones(64, 3), "label": torch.ones(64), "scale": torch.tensor(1)}, 2 * 64 + 1),
+        ([torch.ones(64) for _ in range(64)], 64),
+        (["text"] * 64, 0),
+        (None, 0),
+    ],
+)
+def test_the_tensors_that_a_batch_was_collated_from(batch, tensors):
+    assert loose_tensors(batch) == tensors
+
+
 def _with_shared_memory_of(size_mib, **arguments):
     host_memory.shared_memory_capacity = lambda: Capacity(size_mib * MiB, size_mib * MiB)
     finder = MemoryAwareBatchSizeFinder(scan_sec=0, **arguments)
@@ -199,17 +270,18 @@ def test_pinned_batches_count_at_the_power_of_two_that_torch_rounds_them_to():
     assert (pinned.ram_bytes, pinned.shared_bytes) == ((4 * 50 + 5 * 33 + 10 * 64) * MiB, 9 * 33 * MiB)
 
 
-def _pinned_and_not():
-    fit(SimulatedGPU(), Regressor(), max_steps=1)
-    sizes = []
-    for pins in (False, True):
-        host_ceiling = host_memory.proportional_bytes(psutil.Process()) + 200 * MiB
-        finder = MemoryAwareBatchSizeFinder(host_ceiling=host_ceiling, scan_sec=0)
-        fit(SimulatedGPU(), Loaded(pin_memory=pins), [finder], max_steps=1)
-        sizes.append(finder.result.batch_size)
-    return sizes
+def _size_within_200_mib(pins):
+    finder = MemoryAwareBatchSizeFinder(host_ceiling=host_ceiling_of_one_process(200), scan_sec=0)
+    fit(SimulatedGPU(), Loaded(pin_memory=pins), [finder], max_steps=1)
+    return finder.result.batch_size
 
 
 def test_pinned_memory_counts_against_the_host_ceiling(new_machine):
-    ((plain, pinned),) = run_ranks(_pinned_and_not, ranks=1, machines=[new_machine()])
+    # A process for each: what one fit leaves behind would be freed during the next, and add to its room.
+    (plain,), (pinned,) = (
+        run_ranks(_size_within_200_mib, pins, ranks=1, machines=[new_machine()]) for pins in (False, True)
+    )
     assert 0.25 * plain < pinned < 0.55 * plain
+    # A sample takes 0.25 MiB twice, so 400 fit. Two pinned blocks of 64 MiB leave room for 144, and two of 32 for 128.
+    assert 100 < pinned <= 144
+    assert 330 < plain <= 400

@@ -3,13 +3,16 @@
 import gc
 import io
 import itertools
+import pickle
 import weakref
+from types import SimpleNamespace
 
 import pytest
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, ChainDataset, DataLoader, IterableDataset, Sampler, get_worker_info
 
 from lightning_gpu_tools import GPUToolsError, GPUToolsWarning, MemoryAwareBatchSizeFinder
+from lightning_gpu_tools.trainer.one_shot import OneShotStreams
 from tests.devices import CPU
 from tests.support import AtBatch, BatchSizes, Regressor, ValidatedRegressor, fit, lines_with, regression_data
 
@@ -97,6 +100,14 @@ def test_a_stream_that_can_be_read_once_loses_nothing(model_class, make_loader):
     model, sizes = model_class(), BatchSizes()
     fit(CPU(), model, [MemoryAwareBatchSizeFinder(max_batch_size=16), sizes], make_loader())
     assert (model.targets, sizes.seen) == (regression_data(64).tensors[1].tolist(), [16] * 4)
+
+
+def test_a_stream_that_was_read_from_reaches_a_spawned_worker_whole():
+    streams, holder = OneShotStreams(), SimpleNamespace(samples=map(abs, range(8)))
+    streams.keep([holder])
+    assert [next(holder.samples) for _ in range(3)] == [0, 1, 2]
+    streams.hand_back()
+    assert list(pickle.loads(pickle.dumps(holder.samples))) == list(holder.samples) == list(range(8))
 
 
 def test_a_stream_that_cannot_be_handed_back_is_refused_unread():

@@ -46,7 +46,7 @@ def run(trainer, stage, model, loaders=None):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_gets_its_own_size_and_the_results_of_a_run_at_that_size(gpu, stage):
-    ceiling_bytes = with_room(gpu, 300)
+    ceiling_bytes = with_room(gpu, 300, workspaces=1)
     finder, model = MemoryAwareBatchSizeFinder(ceiling_bytes), Evaluated(weight_mib=20)
     searched = run(make_trainer(gpu, [finder]), stage, model)
     size = finder.result.batch_size
@@ -112,7 +112,7 @@ def test_an_evaluation_that_cannot_be_searched_still_runs(model_class, reason):
 
 
 def test_an_evaluation_that_does_not_fit_raises(gpu):
-    finder = MemoryAwareBatchSizeFinder(with_room(gpu, 50), min_batch_size=100)
+    finder = MemoryAwareBatchSizeFinder(with_room(gpu, 50, workspaces=1), min_batch_size=100)
     with pytest.raises(BatchDoesNotFitError, match="A batch of 100 does not fit"):
         run(make_trainer(gpu, [finder]), "predict", Evaluated())
 

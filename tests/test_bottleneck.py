@@ -4,6 +4,7 @@ import json
 import time
 
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_gpu_tools import ThroughputMeter
@@ -142,6 +143,41 @@ def test_a_light_validation_is_no_finding(device):
     assert "validation-heavy" not in findings_of(device, Evaluated(device, 0.12), num_sanity_val_steps=0)
 
 
+class Saving(Working):
+    def on_save_checkpoint(self, checkpoint):
+        next(self.parameters()).cpu()  # as saving does, it waits for the device
+        time.sleep(0.4)
+
+
+@pytest.mark.parametrize(("every", "is_heavy"), [(4, True), (8, False)], ids=["four", "too few to recur"])
+def test_checkpoints_that_take_half_of_a_fit(device, every, is_heavy):
+    meter, saver = ThroughputMeter(), ModelCheckpoint(".", every_n_train_steps=every)
+    fit(device, Saving(device, 0.08), [meter, saver], enable_checkpointing=True)
+    heavy = [each.evidence for each in meter.findings if each.severity == "warning"]
+    assert len(heavy) == is_heavy
+    for evidence in heavy:
+        assert evidence["checkpoint_sec"] == pytest.approx(0.4, abs=0.12)
+        assert evidence["checkpoint_fraction"] == pytest.approx(0.52, abs=0.12)
+
+
+@pytest.mark.parametrize(
+    ("hook", "sleep_sec", "words"),
+    [("on_train_batch_end", 0.06, "ms for each batch"), ("on_train_epoch_end", 0.48, "between epochs")],
+)
+def test_hooks_that_take_most_of_a_fit(hook, sleep_sec, words):
+    model = Working(CPU(), 0.02, samples=32)
+    setattr(model, hook, lambda *_: time.sleep(sleep_sec))
+    finding = findings_of(CPU(), model, max_epochs=3)["hooks-heavy"]
+    assert words in finding.message
+    assert finding.evidence["hooks_fraction"] == pytest.approx(0.73, abs=0.1)
+
+
+def test_a_hook_that_runs_once_is_no_finding():
+    model = Working(CPU(), 0.005)
+    model.on_train_epoch_end = lambda: time.sleep(1.2)
+    assert "hooks-heavy" not in findings_of(CPU(), model)
+
+
 STEPS = Tally(100, 100, 400, training_sec=10, split_steps=100, forward_sec=3, backward_sec=6, optimizer_sec=1)
 
 
@@ -205,7 +241,10 @@ ROOMY = Room(1, usable_cores=32, idle_cores=28, spare_ram_bytes=64 * GiB, spare_
         ({"ranks": 8, "idle_cores": 8}, 3, "cores", "32 cores for 8 ranks"),
         ({"idle_cores": 1.2}, 3, "cores", "only 1.2 of 32 cores stood idle"),
         ({"usable_cores": 3, "idle_cores": 0}, None, "cores", "no room for more loader workers"),
-        ({"usable_cores": 3, "idle_cores": 2.5}, None, "cores", "wait for storage"),
+        ({"usable_cores": 3, "idle_cores": 2.5, "busy_cores": 0.5}, 8, None, "from 2 to 8"),  # they mostly wait
+        ({"usable_cores": 3, "idle_cores": 2, "busy_cores": 1.1}, 4, "cores", "If that is for storage"),
+        ({"usable_cores": 3, "idle_cores": 2, "busy_cores": 1.1}, 4, "cores", "For data in memory, try no workers"),
+        ({"usable_cores": 3, "idle_cores": 61, "busy_cores": 3}, None, "cores", "Make a sample cheaper"),  # a quota
         ({"spare_ram_bytes": 3 * GiB}, 4, "ram", "RAM has 3.00 GiB to spare, and each takes about 1.20 GiB"),
         ({"spare_ram_bytes": 0}, None, "ram", "Make a sample cheaper"),
         ({"spare_shared_bytes": 250 * MiB}, 3, "shared-memory", "/dev/shm has 250 MiB"),

@@ -17,11 +17,13 @@ from lightning.pytorch.loggers import CSVLogger
 from torchmetrics import Metric
 
 from lightning_gpu_tools import (
+    GPUDoctor,
     GPUParticipationChecker,
     GPUToolsError,
     GPUUtilizationMonitor,
     MemoryAwareBatchSizeFinder,
     NaNGuard,
+    OOMGuard,
     ThroughputMeter,
 )
 from tests import simgpu
@@ -32,7 +34,7 @@ from tests.support import (
     Regressor,
     ValidatedRegressor,
     Working,
-    all_five,
+    all_callbacks,
     fit,
     make_trainer,
     training_state,
@@ -45,9 +47,11 @@ CALLBACKS = {
     "meter": (lambda: [ThroughputMeter()], "throughput/global_batch_size"),
     "monitor": (lambda: [GPUUtilizationMonitor()], "host/memory_used_mib"),
     "guard": (lambda: [NaNGuard()], "nan_guard/skipped_steps"),
+    "oom": (lambda: [OOMGuard("split")], "oom_guard/split_steps"),
     "finder": (lambda: [MemoryAwareBatchSizeFinder(max_batch_size=8)], "batch_size/chosen"),
     "checker": (lambda: [GPUParticipationChecker()], None),
-    "all": (all_five, "throughput/samples_per_sec"),
+    "doctor": (lambda: [GPUDoctor()], "throughput/global_batch_size"),
+    "all": (all_callbacks, "throughput/samples_per_sec"),
 }
 
 
@@ -79,7 +83,7 @@ def traces(trainer):
     found = [thread.name for thread in threading.enumerate() if "gpu-tools" in thread.name]
     loop, model = trainer.fit_loop.epoch_loop, trainer.lightning_module
     owners = (trainer, trainer.strategy, trainer.precision_plugin, trainer._logger_connector, trainer.fit_loop)
-    owners += (trainer._checkpoint_connector,)
+    owners += (trainer._checkpoint_connector, loop.automatic_optimization, loop._results)
     for owner in (*owners, loop, loop.val_loop, *model.modules(), *trainer.optimizers):
         own = {
             name: value for name, value in vars(owner).items() if not (isinstance(owner, Metric) and isfunction(value))
@@ -199,7 +203,7 @@ def test_validate_test_and_predict_leave_no_trace(device):
         def predict_step(self, batch):
             return self.net(batch[0])
 
-    model, trainer = Evaluated(), make_trainer(device, all_five())
+    model, trainer = Evaluated(), make_trainer(device, all_callbacks())
     validated, tested = (
         trainer.validate(model, verbose=False),
         trainer.test(model, model.val_dataloader(), verbose=False),
@@ -217,17 +221,18 @@ def _seeded_run(device, callbacks, ranks=1):
 
 
 def _plain_and_watched(device, ranks):
-    return [_seeded_run(device, each, ranks) for each in ([], watchers(), [NaNGuard("raise")], [NaNGuard("skip")])]
+    guards = [NaNGuard("raise")], [NaNGuard("skip")], [OOMGuard("split")], [OOMGuard("skip")], [GPUDoctor()]
+    return [_seeded_run(device, each, ranks) for each in ([], [*watchers(), OOMGuard()], *guards)]
 
 
 def test_watching_changes_nothing(device):
     plain, *watched = _plain_and_watched(device, 1)
-    assert watched == [plain] * 3
+    assert watched == [plain] * 6
 
 
 def test_watching_changes_nothing_under_ddp(on_ranks):
     for plain, *watched in on_ranks(_plain_and_watched, 2):
-        assert watched == [plain] * 3
+        assert watched == [plain] * 6
 
 
 class _LogsAndWorks(Working):
@@ -238,13 +243,14 @@ class _LogsAndWorks(Working):
 
 
 def test_watching_never_waits_for_the_gpu(gpu):
-    plain, watched = (waits_in_steps(gpu, _LogsAndWorks(gpu, 0.01), each, logger=False) for each in ([], watchers()))
-    assert watched == plain
+    kinds = [], [*watchers(), OOMGuard()], [OOMGuard("split")], [GPUDoctor()]
+    plain, *watched = (waits_in_steps(gpu, _LogsAndWorks(gpu, 0.01), each, logger=False) for each in kinds)
+    assert watched == [plain] * 3
 
 
 def _waits_and_collectives(device):
     counts = []
-    for callbacks in ([], watchers()):
+    for callbacks in ([], [*watchers(), OOMGuard()], [GPUDoctor()]):
         calls = []
         notes = [
             AtBatch(index, lambda _, calls=calls: calls.append(simgpu.trainer.SimCollectives.calls)) for index in (1, 7)
@@ -257,12 +263,12 @@ def _waits_and_collectives(device):
 def test_watching_adds_no_wait_and_no_collective_under_ddp(device, on_ranks):
     if device.name == "cpu":
         pytest.skip("the CPU has no queue to wait for")
-    for plain, watched in on_ranks(_waits_and_collectives):
-        assert watched == plain
+    for plain, *watched in on_ranks(_waits_and_collectives):
+        assert watched == [plain] * 2
 
 
 def test_metrics_lie_on_the_step_axis_of_self_log(device):
-    logger = fit(device, Regressor(samples=88), all_five(), max_epochs=2, accumulate_grad_batches=2).logger
+    logger = fit(device, Regressor(samples=88), all_callbacks(), max_epochs=2, accumulate_grad_batches=2).logger
     assert logger.steps("train_loss") == [3, 7, 11]
     for key in ("throughput/global_batch_size", "host/memory_used_mib", "nan_guard/skipped_steps", "batch_size/chosen"):
         assert logger.steps(key) == [3, 5, 7, 11]  # and at the end of each epoch, but not twice
@@ -282,7 +288,7 @@ def test_a_logger_that_throws_costs_one_warning(device):
 
 
 def test_the_csv_logger_gets_the_keys(device, tmp_path):
-    fit(device, Regressor(), all_five(), logger=CSVLogger(tmp_path, name="", version=""))
+    fit(device, Regressor(), all_callbacks(), logger=CSVLogger(tmp_path, name="", version=""))
     header = (tmp_path / "metrics.csv").read_text().splitlines()[0].split(",")
     assert {"train_loss", "throughput/samples_per_sec", "host/memory_used_mib", "batch_size/chosen"} <= set(header)
 
@@ -290,8 +296,8 @@ def test_the_csv_logger_gets_the_keys(device, tmp_path):
 def test_the_callbacks_share_one_sampler(device):
     threads = []
     note = AtBatch(3, lambda _: threads.extend(each.name for each in threading.enumerate() if "gpu-tools" in each.name))
-    fit(device, Regressor(), [*all_five(), note])
-    assert threads == ["lightning-gpu-tools-sampler"]
+    fit(device, Regressor(), [*all_callbacks(), note])
+    assert sorted(threads) == ["lightning-gpu-tools-sampler", "lightning-gpu-tools-watchdog"]
 
 
 def _pickle_trainer(trainer):
@@ -304,7 +310,7 @@ def test_a_running_trainer_pickles_without_the_wrappers():
     assert trainer.copy_has_plain_method
 
 
-@pytest.mark.parametrize("callback", [NaNGuard, MemoryAwareBatchSizeFinder])
+@pytest.mark.parametrize("callback", [NaNGuard, OOMGuard, MemoryAwareBatchSizeFinder])
 def test_state_from_a_later_release_is_refused_by_name(callback):
     with pytest.raises(GPUToolsError, match=rf"version 2 of {callback.__name__}'s state"):
         callback().load_state_dict({"version": 2})
@@ -318,7 +324,7 @@ def test_they_work_in_a_pytorch_lightning_trainer():
     model, logger = Model(), Recorder()
     model.net, model.batch_size, model.samples = Regressor().net, 4, 64
     options = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 4}
-    pytorch_lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=all_five(), logger=logger, **options).fit(
+    pytorch_lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=all_callbacks(), logger=logger, **options).fit(
         model
     )
     assert logger.values("throughput/global_batch_size") == [8, 8]

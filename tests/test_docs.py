@@ -10,13 +10,15 @@ import time
 from pathlib import Path
 
 import pytest
+from lightning_utilities.core.imports import RequirementCache
 
 import lightning_gpu_tools
 from lightning_gpu_tools import ThroughputMeter, callbacks
 from lightning_gpu_tools.cli.main import main
 from lightning_gpu_tools.diagnosis import metric_causes
 from lightning_gpu_tools.hardware.peak_table import CARDS
-from tests.support import AtBatch, Regressor, all_five, fit
+from tests.clips import Bucketed
+from tests.support import AtBatch, Regressor, all_callbacks, fit
 from tests.test_throughput_meter import Language
 
 REPOSITORY = Path(__file__).parents[1]
@@ -32,13 +34,13 @@ def first_column(page, heading):
 def test_code_runs_and_links_lead_somewhere(page):
     names = {"model": Regressor(), "datamodule": None}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(code.replace("Trainer(\n", "Trainer(accelerator='cpu',\n"), names)
+        exec(code.replace("Trainer(", "Trainer(accelerator='cpu', "), names)
     assert "trainer" not in names or names["trainer"].current_epoch == 2
-    links = re.findall(r"\]\(([^)#]+)", page.read_text())
+    links = re.findall(r'(?:\]\(|src=")([^)#"]+)', page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("name", callbacks.__all__)
+@pytest.mark.parametrize("name", [*callbacks.__all__, "BucketBatchSampler"])
 def test_each_callbacks_page_lists_its_arguments(name):
     (page,) = [page for page in PAGES if page.read_text().startswith(f"# {name}\n")]
     assert first_column(page, f"# {name}") == list(inspect.signature(getattr(lightning_gpu_tools, name)).parameters)
@@ -52,19 +54,27 @@ def test_the_metric_keys_are_those_that_a_run_logs(gpu):
         test_step = predict_step = validation_step
         val_dataloader = test_dataloader = predict_dataloader = Language.train_dataloader
 
-    others = [each for each in all_five() if not isinstance(each, ThroughputMeter)]
+    others = [each for each in all_callbacks() if not isinstance(each, ThroughputMeter)]
     settle = AtBatch(1, lambda _: time.sleep(1.2))  # for a second sample of the GPU
     trainer = fit(gpu, Everything(), [ThroughputMeter(peak_tflops=1), *others, settle], enable_checkpointing=True)
     trainer.test(trainer.lightning_module)
     trainer.predict(trainer.lightning_module)
-    keys = "\n".join(set(trainer.logger.series) - {"train_loss", "epoch"})
+    bucketed = fit(gpu, Bucketed(device=gpu, unit_sec=1e-4), [ThroughputMeter()])
+    keys = "\n".join({*trainer.logger.series, *bucketed.logger.series} - {"train_loss", "epoch"})
     for pattern, placeholder in (
         (r"gpu/\d+", "gpu/<i>"),
+        (r"bucket/\w+", "bucket/<name>"),
         ("/(validation|test|predict)/", "/<stage>/"),
         ("time/(data_wait|forward|backward|optimizer|other)_ms", "time/<part>_ms"),
     ):
         keys = re.sub(pattern, placeholder, keys)
     assert set(keys.split()) == set(first_column(REPOSITORY / "docs/reference.md", "## Metric keys"))
+
+
+def test_the_buckets_are_described_as_shown(capsys):
+    page = (REPOSITORY / "docs/buckets.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert f"```text\n{capsys.readouterr().out}```" in page
 
 
 def test_the_table_of_peaks_is_the_packages():
@@ -105,6 +115,7 @@ def test_the_reasons_for_a_bad_metric_are_those_of_the_rules_in_their_order():
     assert rows == [(reason, cause) for reason, (cause, _, _) in metric_causes._REASONS.items()]
 
 
+@pytest.mark.skipif(not RequirementCache("torchmetrics>=1.8"), reason="an older Pearson of a constant is 1, not NaN")
 def test_the_sweep_tells_its_trials_apart():
     printed = subprocess.check_output([sys.executable, REPOSITORY / "examples/nan_sweep.py"], text=True)
     healthy, constant, diverged, missing, root = printed.strip().split("\n\n")

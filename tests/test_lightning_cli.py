@@ -43,7 +43,7 @@ def test_the_example_runs_from_yaml_and_shows_up_in_tensorboard(tmp_path, ranks)
     ours |= {f"time/{name}_ms" for name in ("data_wait", "forward", "backward", "optimizer", "other")}
     ours |= {f"host/memory_{name}_mib" for name in ("used", "free", "limit")}
     ours |= {f"host/shared_memory_{name}_mib" for name in ("used", "limit")}
-    ours |= {"nan_guard/skipped_steps", "batch_size/chosen"}
+    ours |= {"nan_guard/skipped_steps", "oom_guard/split_steps", "oom_guard/skipped_steps", "batch_size/chosen"}
     assert list(scalars.pop("time/checkpoint_sec")) == [24]
     others = ("gpu/", "energy/", "loss/", "epoch", "throughput/mfu")
     assert {key for key in scalars if not key.startswith(others)} == ours
@@ -77,8 +77,14 @@ ON_THE_COMMAND_LINE = [
     *("--trainer.callbacks+=GPUUtilizationMonitor", "--trainer.callbacks.interval_sec=2"),
     *("--trainer.callbacks+=lightning_gpu_tools.NaNGuard", "--trainer.callbacks.action=skip"),
     *("--trainer.callbacks.metrics=*_loss", "--trainer.callbacks.ignore_metrics=[a_loss, b_*]"),
+    *(
+        "--trainer.callbacks+=OOMGuard",
+        "--trainer.callbacks.action=split",
+        "--trainer.callbacks.weight_fn=builtins.len",
+    ),
     *("--trainer.callbacks+=MemoryAwareBatchSizeFinder", "--trainer.callbacks.ceiling=8GiB"),
     *("--trainer.callbacks+=GPUParticipationChecker", "--trainer.callbacks.expected_gpus=2"),
+    *("--trainer.callbacks+=GPUDoctor", "--trainer.callbacks.output_dir=runs"),
 ]
 
 
@@ -88,8 +94,31 @@ def assert_configured(parsed):
     assert parsed["GPUUtilizationMonitor"].interval_sec == 2
     assert parsed["NaNGuard"].action == "skip"
     assert (parsed["NaNGuard"].metrics, parsed["NaNGuard"].ignore_metrics) == (["*_loss"], ["a_loss", "b_*"])
+    assert (parsed["OOMGuard"].action, parsed["OOMGuard"].weight_fn) == ("split", len)
     assert parsed["MemoryAwareBatchSizeFinder"].ceiling == Ceiling(size_bytes=8 << 30)
     assert parsed["GPUParticipationChecker"].expected_gpus == 2
+    assert parsed["GPUDoctor"].output_dir == "runs"
+
+
+def unannotated(batch):
+    return 1
+
+
+def annotated(batch) -> int:
+    return 1
+
+
+@pytest.mark.parametrize("function", [unannotated, annotated])
+@pytest.mark.parametrize(
+    ("callback", "argument"),
+    [
+        *(("ThroughputMeter", each) for each in ("batch_size_fn", "tokens_fn", "flops_per_batch")),
+        *(("OOMGuard", each) for each in ("split_fn", "weight_fn")),
+    ],
+)
+def test_a_function_is_given_by_its_import_path(parse, callback, argument, function):
+    parsed = parse(f"--trainer.callbacks+={callback}", f"--trainer.callbacks.{argument}={__name__}.{function.__name__}")
+    assert getattr(parsed[callback], argument) is function
 
 
 def test_on_the_command_line(parse):

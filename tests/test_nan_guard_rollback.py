@@ -256,7 +256,8 @@ def test_unusual_modules_buffers_and_batches():
             return self.loss((batch[0].to_dense(), *batch[1]["rest"]))
 
     guard, model = NaNGuard("skip"), Unusual()
-    model.net.norm = torch.jit.script(model.net.norm)
+    if hasattr(torch.jit, "script"):  # gone in torch 2.16
+        model.net.norm = torch.jit.script(model.net.norm)
     model.register_buffer("table", torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8), persistent=False)
     fit(CPU(), model, [guard], Batches(planted_batches("input")), accumulate_grad_batches=2)
     assert (guard.findings[0].evidence["module"], guard.skipped_steps, is_finite(model)) == ("net.first", 1, True)

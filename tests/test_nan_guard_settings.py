@@ -26,7 +26,7 @@ from tests.faults import (
     scaled,
 )
 from tests.ranks import run_ranks
-from tests.support import AtBatch, make_trainer, training_state
+from tests.support import AtBatch, make_trainer, needs_fsdp2_on_cpu, training_state
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[non-finite-", "ignore:.*returned `None`")
 
@@ -267,7 +267,7 @@ def _sharded(accumulation):
     return "checked"
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="in this torch, FSDP2 needs a GPU")
+@needs_fsdp2_on_cpu
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_every_fault_with_sharded_gradients(accumulation):
     assert run_ranks(_sharded, accumulation) == ["checked"] * 2

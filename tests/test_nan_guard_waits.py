@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import MeanSquaredError, SpearmanCorrCoef
 
 from lightning_gpu_tools import NaNGuard, NonFiniteError
+from lightning_gpu_tools.hardware.finiteness import FinitenessCheck
 from tests import simgpu
 from tests.devices import CPU
 from tests.faults import BAD_ROW, ROWS, Planted, Undo, adam, fused_adam, fused_sgd, planted_batches, scaled
@@ -60,6 +61,17 @@ def added_waits(gpu, optimizer, guard, *, scaler=False, ranks=1, **options):
 )
 def test_waits_in_seven_steps(gpu, action, optimizer, waits, on_metric):
     assert added_waits(gpu, optimizer, NaNGuard(action, on_metric)) == waits
+
+
+@pytest.mark.parametrize(("on_host", "is_bad"), [(1.0, False), (math.nan, True)])
+def test_a_gradient_that_lies_on_the_host_is_checked_without_a_wait(gpu, on_host, is_bad):
+    check = FinitenessCheck(torch.device(gpu.name, 0))
+    gradients = [torch.ones(4, device=gpu.name), torch.full((4,), on_host)]
+    with gpu.counting_waits() as waits:
+        before = waits.count()
+        verdict = check.any_non_finite(gradients)
+        assert waits.count() == before
+    assert bool(verdict) == is_bad
 
 
 def test_it_waits_for_each_update_and_not_for_each_batch(gpu):

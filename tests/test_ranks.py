@@ -16,7 +16,7 @@ from lightning_gpu_tools import GPUToolsError, MemoryAwareBatchSizeFinder, NaNGu
 from lightning_gpu_tools.trainer.exchange import Exchange
 from tests.devices import CPU
 from tests.ranks import run_ranks
-from tests.support import Regressor, all_five, codes, fit, make_trainer, watchers
+from tests.support import Regressor, all_callbacks, codes, fit, make_trainer, watchers
 from tests.test_nan_guard import Faulty
 
 
@@ -68,7 +68,7 @@ def _one_rank_fails():
             if batch_idx == 3 and trainer.global_rank == 1:
                 raise ZeroDivisionError("planted")
 
-    fit(CPU(), Regressor(), [*all_five(), Fails()], ranks=2)
+    fit(CPU(), Regressor(), [*all_callbacks(), Fails()], ranks=2)
 
 
 def test_a_rank_that_fails_gets_its_error_out_without_waiting_for_the_others():

@@ -1,5 +1,6 @@
 """GPUUtilizationMonitor: the right card, honest figures, and no harm when the driver fails."""
 
+import gc
 import subprocess
 import threading
 import time
@@ -129,15 +130,17 @@ def _with_workers(megabytes_each):
         torch.utils.data.get_worker_info().dataset.private = torch.ones(megabytes_each * MiB, dtype=torch.uint8)
 
     loader = DataLoader(regression_data(64), batch_size=4, num_workers=2, worker_init_fn=hold, persistent_workers=True)
-    host_memory._REST_FACTOR = 1  # in this process alone; on a slow machine the rest would outlast the run
+    # In this process alone. On a slow machine either rest would outlast the run.
+    host_memory._REST_FACTOR = host_memory._URGENT_REST_FACTOR = 1
     _, logger = monitored(CPU(), Regressor(), AtBatch(6, lambda _: time.sleep(1)), loader=loader)
     del shared
-    return max(logger.values("host/memory_used_mib")) - psutil.Process().memory_info().rss / MiB - 200
+    return max(logger.values("host/memory_used_mib")), psutil.Process().memory_info().rss / MiB + 200
 
 
 def test_host_memory_counts_workers_and_shared_pages_once():
-    ((beyond_own_mib),) = run_ranks(_with_workers, 400, ranks=1)
-    assert 500 < beyond_own_mib < 950  # by resident size, each worker would add the parent's 450 MiB as well
+    (idle_mib, resident_mib), (holding_mib, _) = (run_ranks(_with_workers, each, ranks=1)[0] for each in (0, 400))
+    assert holding_mib - idle_mib == pytest.approx(2 * 400, abs=150)
+    assert 200 < idle_mib < resident_mib + 150  # by resident size, each worker would add the parent's pages again
 
 
 def test_a_reading_that_the_card_lacks_is_left_out_and_named_once(gpu, machine):
@@ -348,6 +351,7 @@ def test_a_window_takes_no_more_memory_after_many_samples():
     def held_bytes_after(samples):
         for _ in range(samples):
             subscription.add([reading], None, 1.0)
+        gc.collect()  # empties the interpreter's free lists
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -63,18 +63,23 @@ class SessionCallback(Callback, _StandaloneCallback, ABC, Generic[_MemberT]):
         self._outcome.begin(
             afresh=stage == "fit", speaks=trainer.is_global_zero, writes_home=internals.has_waiting_parent(trainer)
         )
+        self._outcome.listener = session.note_finding
         self._member = self._new_member(session)
         session.members.append(self._member)
         self._member.attempt(self._member.join)
         if self in trainer.callbacks:  # type: ignore[attr-defined]
-            self._mute_idle_hooks()
+            self._mute_idle_hooks(session)
 
-    def _mute_idle_hooks(self) -> None:
+    def _mute_idle_hooks(self, session: Session) -> None:
         """Lightning spends about 4 us on each hook, even an empty one, and passes over one that is ``None``."""
         idle = Callback if self._led_session else SessionCallback
         for name in _HOOKS_OF_EVERY_STEP:
-            if getattr(type(self), name) is getattr(idle, name):
-                vars(self).setdefault(name, None)
+            self._mute(name, idle)
+
+    def _mute(self, name: str, owner: type) -> None:
+        """Unless a subclass of ``owner`` has its own."""
+        if getattr(type(self), name) is getattr(owner, name):
+            vars(self).setdefault(name, None)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._led_session:
@@ -99,13 +104,18 @@ class SessionCallback(Callback, _StandaloneCallback, ABC, Generic[_MemberT]):
             self._led_session.end_training()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._leave()  # teardown doesn't run after an exception
+        try:
+            if self._led_session:
+                self._led_session.on_failure(exception)
+        finally:
+            self._leave()  # teardown doesn't run after an exception
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._leave()
 
     def _leave(self) -> None:
         session, self._led_session, self._member = self._led_session, None, None
+        self._outcome.listener = None
         _unmute_hooks(vars(self))
         if session is not None:
             del _sessions[session.trainer]

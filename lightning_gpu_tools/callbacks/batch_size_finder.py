@@ -22,7 +22,8 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
     Before a fit, a validation, a test or a prediction it runs a few steps at a few sizes, with the heaviest batch that
     the run will meet. It predicts each size from the last ones, and then puts weights, metrics and random streams
     back. Under DDP all ranks try the same sizes, and the tightest decides. A fit's size is logged as
-    ``batch_size/chosen`` and kept in checkpoints, so a resumed fit doesn't search again.
+    ``batch_size/chosen`` and kept in checkpoints, so a resumed fit doesn't search again. With a
+    ``BucketBatchSampler`` it finds a size for each bucket.
 
     Args:
         ceiling: The device memory to stay under. A share (``0.9``, ``"90%"``) bounds the whole card, other processes
@@ -38,6 +39,7 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
             the name of the dataset's attribute that has them, or a function that takes a dataset and returns them.
         scan_sec: For how long each dataset is read at most, to find its heavy samples. With 0, the first batch stands
             for all.
+        even_out_buckets: Give buckets the sizes at which their steps take equally long, so that no rank waits.
     """
 
     _stages = ("fit", "validate", "test", "predict")
@@ -54,6 +56,7 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
         *,
         sample_sizes: Sequence[float] | Callable[[Any], Any] | str | None = None,
         scan_sec: float = 15.0,
+        even_out_buckets: bool = False,
     ) -> None:
         super().__init__()
         self.ceiling = parse_ceiling("ceiling", ceiling)
@@ -68,6 +71,7 @@ class MemoryAwareBatchSizeFinder(SessionCallback[Finder]):
         self.sample_sizes = _checked_sample_sizes(sample_sizes)
         allowed = "a number of seconds, or 0 for no scan"
         self.scan_sec = 0.0 if scan_sec == 0 else arguments.positive_number("scan_sec", scan_sec, allowed)
+        self.even_out_buckets = arguments.true_or_false("even_out_buckets", even_out_buckets)
 
     def _size_or_none(self, name: str, value: int | None) -> int | None:
         if value is not None and (value := arguments.whole_number(name, value, minimum=1)) < self.min_batch_size:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
 
 from lightning_gpu_tools import arguments
 from lightning_gpu_tools.callbacks.base import SessionCallback
@@ -35,6 +34,9 @@ class ThroughputMeter(SessionCallback[Meter]):
     ``time/checkpoint_sec``                 Of the checkpoints since the last logging step
     ======================================  =======================================================================
 
+    With a ``BucketBatchSampler`` it adds ``throughput/global_batch_size_min`` and ``_max``, and
+    ``throughput/bucket/<name>/samples_per_sec`` and ``/step_time_ms``.
+
     Its findings are ``input-bound``, ``compute-bound``, ``launch-bound`` and ``validation-heavy``.
 
     Args:
@@ -52,7 +54,7 @@ class ThroughputMeter(SessionCallback[Meter]):
     def __init__(
         self,
         batch_size_fn: Callable[[Any], int] | None = None,
-        tokens_fn: Callable[[Any], int | Tensor] | None = None,
+        tokens_fn: Callable[[Any], Any] | None = None,  # LightningCLI would insist on a class that is named here
         flops_per_batch: float | Callable[[Any], float] | None = None,
         peak_tflops: float | None = None,
     ) -> None:

@@ -44,6 +44,11 @@ class GPUUtilizationMonitor(SessionCallback[Monitor]):
     def _new_member(self, session: Session) -> Monitor:
         return Monitor(type(self).__name__, session, self._outcome, self.interval_sec)
 
+    def _mute_idle_hooks(self, session: Session) -> None:
+        super()._mute_idle_hooks(session)
+        if session.accelerator.is_cpu:
+            self._mute("on_before_backward", GPUUtilizationMonitor)
+
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._member and self._member.glance:
             self._member.glance()

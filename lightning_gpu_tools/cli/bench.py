@@ -8,11 +8,11 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from lightning_gpu_tools.cli import values
-from lightning_gpu_tools.cli.tables import table
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.figures import format_duration, plain_text, rounded
 from lightning_gpu_tools.hardware import peak_store, peak_table
 from lightning_gpu_tools.hardware.peak_table import PRECISIONS
+from lightning_gpu_tools.tables import table
 
 if TYPE_CHECKING:
     from lightning_gpu_tools.hardware.accelerator import Accelerator

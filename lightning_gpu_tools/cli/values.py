@@ -9,10 +9,17 @@ from typing import TypeVar
 
 from lightning_gpu_tools import figures
 from lightning_gpu_tools.hardware.peak_table import PRECISIONS
+from lightning_gpu_tools.sizes import parse_ceiling
 
 _T = TypeVar("_T")
 
 _OTHER_NAMES = {"float32": "fp32", "32": "fp32", "float16": "fp16", "half": "fp16", "16": "fp16", "bfloat16": "bf16"}
+_UNIT_SEC = {
+    **dict.fromkeys(("", "sec", "second"), 1),
+    **dict.fromkeys(("m", "min", "minute"), 60),
+    **dict.fromkeys(("h", "hr", "hour"), 3600),
+    **dict.fromkeys(("d", "day"), 86400),
+}
 
 
 def _naming_the_value(parse: Callable[[str], _T]) -> Callable[[str], _T]:
@@ -33,7 +40,8 @@ count = _naming_the_value(figures.parse_count)
 def whole_number(typed: str) -> int:
     number, unit = figures.parse_quantity(typed) or (0.0, "")
     if unit not in ("", "x") or not 1 <= number < 1e9 or number % 1:
-        raise ValueError("is not a whole number of at least 1.")
+        hint = " It is a count, and no list of GPUs." if re.fullmatch(r"\d(,\d)+", typed.strip()) else ""
+        raise ValueError(f"is not a whole number of at least 1.{hint}")
     return int(number)
 
 
@@ -70,6 +78,32 @@ def precision(typed: str) -> str:
     if (name := _OTHER_NAMES.get(name, name)) not in PRECISIONS:
         raise ValueError(f"is not one of {', '.join(PRECISIONS)}.")
     return name
+
+
+def memory(typed: str) -> str | None:
+    """Checked here, and read by whoever takes it. ``None`` for 0."""
+    if re.fullmatch(r"0+([.,]0*)?\s*(%|[kmgt]?i?b?)", figures.plain_text(typed)):
+        return None
+    try:
+        parse_ceiling("", typed)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error).removeprefix("=")) from None
+    return typed
+
+
+@_naming_the_value
+def seconds(typed: str) -> float:
+    text = figures.plain_text(typed)
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    total_sec = 0.0
+    for part in re.split(r"(?<=[a-df-z])\s*(?=\d)", text):
+        number, unit = figures.parse_quantity(part) or (math.inf, "")
+        is_bare_tail = not unit and part != text  # in 1h30, minutes or seconds?
+        if number == math.inf or unit == "ms" or is_bare_tail or (unit := unit.removesuffix("s")) not in _UNIT_SEC:
+            raise ValueError("is not a time. Write it like 90s, 30min, 1h30m or 01:30:00.")
+        total_sec += number * _UNIT_SEC[unit]
+    return total_sec
 
 
 def list_of(parse: Callable[[str], _T]) -> Callable[[str], list[_T]]:

@@ -1,13 +1,15 @@
 """What a batch-size search has found, and how that is told."""
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from lightning_gpu_tools.diagnosis.memory_budget import Gauge
-from lightning_gpu_tools.figures import format_duration, rounded
+from lightning_gpu_tools.figures import format_duration, format_step_time, rounded
 from lightning_gpu_tools.finding import Finding
 from lightning_gpu_tools.sizes import MiB, format_bytes
+from lightning_gpu_tools.tables import table
 
 Limit = Literal["device-memory", "host-memory", "throughput", "dataset", "max_batch_size", "global_batch_size"]
 
@@ -32,6 +34,7 @@ class Trial:
         epoch_sec: An epoch's batches at that rate. ``None`` if the loader has no length.
         over: Which memory was too full, with the margin: ``"GPU memory"``, ``"RAM"`` or ``"/dev/shm"``.
         waits_for_data: The loader, and not the step, sets that rate.
+        bucket: Its name, where batches come from buckets.
     """
 
     batch_size: int
@@ -41,6 +44,18 @@ class Trial:
     epoch_sec: float | None = None
     waits_for_data: bool = False
     over: str | None = None
+    bucket: str | None = None
+
+
+@dataclass(frozen=True)
+class BucketSize:
+    """The size that one bucket got, with what a trial at that size took."""
+
+    name: str
+    batch_size: int
+    limited_by: Limit
+    peak_bytes: int
+    step_sec: float
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,9 @@ class BatchSizeResult:
         accumulate_grad_batches: What the finder set that to. ``None`` unless it was asked for a global batch.
         global_batch_size: The one that it was asked for.
         scan_was_partial: Some samples were never measured, so a heavier batch than the trials' may come.
+        buckets: Of a ``BucketBatchSampler``. ``batch_size`` and ``limited_by`` are then those of the smallest size.
+        config_text: That sampler's configuration with these sizes, ready to paste.
+        speedup_if_even: Of buckets whose steps take equally long, over the largest sizes. ``None`` on one rank.
     """
 
     batch_size: int
@@ -59,12 +77,30 @@ class BatchSizeResult:
     accumulate_grad_batches: int | None = None
     global_batch_size: int | None = None
     scan_was_partial: bool = False
+    buckets: tuple[BucketSize, ...] = ()
+    config_text: str | None = None
+    speedup_if_even: float | None = None
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "BatchSizeResult":
-        return cls(**{**fields, "trials": tuple(Trial(**each) for each in fields["trials"])})
+        nested: dict[str, Any] = {
+            "trials": tuple(Trial(**each) for each in fields["trials"]),
+            "buckets": tuple(BucketSize(**each) for each in fields.get("buckets", ())),
+        }
+        return cls(**fields | nested)
+
+    @property
+    def config(self) -> dict[Any, Any] | None:
+        """For ``BucketBatchSampler``. ``None`` without buckets."""
+        return None if self.config_text is None else dict(ast.literal_eval(self.config_text))
 
     def table(self) -> str:
+        if self.buckets:
+            cells = [["  bucket", "batch size", "peak memory", "step time", "limited by"]]
+            for each in self.buckets:
+                figures = f"{each.batch_size:,}", format_bytes(each.peak_bytes), format_step_time(each.step_sec)
+                cells.append([f"  {each.name}", *figures, each.limited_by])
+            return table(cells, ends_in_text=True)
         rows = [f"{'batch size':>12}{'peak memory':>14}{'samples/s':>12}{'epoch time':>14}"]
         for trial in sorted(self.trials, key=lambda each: each.batch_size):
             memory = "-" if trial.peak_bytes is None else format_bytes(trial.peak_bytes)

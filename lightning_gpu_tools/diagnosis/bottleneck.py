@@ -1,4 +1,4 @@
-"""What limits the speed of a fit: its data, its device, the host that feeds the device, or its validation."""
+"""What limits the speed of a step: its data, its device, or the host that feeds the device."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,9 +8,8 @@ from lightning_gpu_tools.diagnosis import loader_advice, throughput
 from lightning_gpu_tools.diagnosis.loader_advice import Room
 from lightning_gpu_tools.diagnosis.readings import LoaderSettings
 from lightning_gpu_tools.diagnosis.throughput import Tally
-from lightning_gpu_tools.figures import format_duration, rounded
+from lightning_gpu_tools.figures import rounded
 from lightning_gpu_tools.finding import Finding
-from lightning_gpu_tools.notices import counted
 
 # Less than this is noise, and costs nobody anything.
 _FEWEST_STEPS, _LEAST_SEC = 4, 0.25
@@ -22,7 +21,6 @@ _BUSY_FRACTION, _IDLE_FRACTION = 0.8, 0.6
 _LEAST_CPU_WORK_SEC_PER_BATCH = 0.01
 _FULL_MFU = 0.25
 _MOST_BACKWARD_RATIO = 3.5  # with activation recomputation it is 3
-_HEAVY_VALIDATION_FRACTION = 0.25
 
 
 class Busy(NamedTuple):
@@ -31,14 +29,6 @@ class Busy(NamedTuple):
     fraction: float
     window_sec: float
     alone: bool
-
-
-class Validation(NamedTuple):
-    """How many have run, the seconds of one, and of those the part that its batches explain."""
-
-    runs: int
-    seconds: float
-    batches_sec: float | None
 
 
 def is_starved(rank: Tally) -> bool:
@@ -141,33 +131,3 @@ def _launch_bound(first: Tally, shares: dict[str, float], busy: float) -> Findin
     evidence = {"busy_fraction": busy, "step_time_ms": step_ms}
     evidence |= {f"{name}_fraction": share for name, share in shares.items()}
     return Finding("launch-bound", "warning", message, advice, evidence)
-
-
-def validation_heavy(validation: Validation, training_sec: float, batches: int) -> Finding | None:
-    """``training_sec`` is that of all the ``batches`` so far."""
-    validations, validation_sec, batches_sec = validation
-    total_sec = validation_sec * validations
-    share = total_sec / (total_sec + training_sec)
-    if share < _HEAVY_VALIDATION_FRACTION or total_sec < _LEAST_SEC:
-        return None
-    every = round(batches / validations)
-    times = round(9 * total_sec / training_sec)  # less often, to bring it to a tenth
-    gain = (total_sec + training_sec) / (total_sec / times + training_sec)
-    message = (
-        f"Validation takes {share:.0%} of the time that it and training take: {format_duration(validation_sec)} after "
-        f"every {counted(every, 'training batch', 'training batches')} ({format_duration(training_sec / validations)})."
-    )
-    less_often = f"Validate {times} times less often (val_check_interval, check_val_every_n_epoch)"
-    if batches_sec is not None and batches_sec < validation_sec / 2:
-        gain = (total_sec + training_sec) / (batches_sec * validations + training_sec)
-        advice = (
-            f"Its batches take only {format_duration(batches_sec)} of that. The rest is the start of loader workers, "
-            "which persistent_workers=True saves, or hooks and metrics at its end. Without it, the fit is "
-        )
-    elif validations > 1:
-        advice = f"{less_often}, or on that much less data (limit_val_batches), and the fit is "
-    else:
-        advice = f"On {times} times less data (limit_val_batches), the fit is "
-    advice += f"{gain:.1f} times as fast."
-    evidence = {"validation_fraction": share, "validation_sec": validation_sec, "every_batches": every, "speedup": gain}
-    return Finding("validation-heavy", "warning", message, advice, evidence)

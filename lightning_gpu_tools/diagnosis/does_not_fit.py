@@ -21,11 +21,14 @@ _TITLES = {
 _REAL_SHARE = 0.1  # of the pool, for other processes to be the cause
 
 
-def does_not_fit(batch_size: int, gauge: Gauge, *, ran_out: bool, full_precision: bool) -> Finding:
+def does_not_fit(
+    batch_size: int, gauge: Gauge, *, ran_out: bool, full_precision: bool, bucket: str | None = None
+) -> Finding:
     """``ran_out``: the trial was cut short, so it needs more than the gauge shows."""
     own_bytes, room_bytes = sum(gauge.parts.values()), max(0, gauge.ceiling_bytes - gauge.others_bytes)
+    of_bucket = f" from the bucket {bucket}" if bucket else ""
     message = (
-        f"A batch of {batch_size:,} does not fit: the ceiling leaves this job {format_bytes(room_bytes)} of "
+        f"A batch of {batch_size:,}{of_bucket} does not fit: the ceiling leaves this job {format_bytes(room_bytes)} of "
         f"{gauge.name}, and it needs {'more' if ran_out else format_bytes(own_bytes)}: {_listed(gauge, ran_out)}."
     )
     if gauge.others_bytes >= MiB:
@@ -35,7 +38,10 @@ def does_not_fit(batch_size: int, gauge: Gauge, *, ran_out: bool, full_precision
     remedies += _remedies(batch_size, gauge, room_bytes, full_precision)
     if gauge.name != "/dev/shm" and own_bytes < gauge.total_bytes - gauge.others_bytes > 1.05 * room_bytes:
         remedies.append(f"There is room for a higher {'host_ceiling' if gauge.kind == 'host-memory' else 'ceiling'}.")
+    if bucket:
+        remedies.append("Or take that bucket out of the configuration.")
     evidence = {
+        **({"bucket": bucket} if bucket else {}),
         "cause": "other-processes" if is_crowded else "job-too-large",
         "batch_size": batch_size,
         "memory": gauge.name,

@@ -64,7 +64,8 @@ def update_finding(
         message.append(f"The update was not applied{before} (max_consecutive_skips).")
     elif consequence == "skipped":
         message.append("The update was skipped. Further skips count in nan_guard/skipped_steps.")
-    elif consequence == "applied":
+    elif consequence == "applied" and not (location and location.ruined_weight):
+        advice += ["The model is ruined: go back to a checkpoint from before this step."] * fault.ruins_model
         advice.append('The guard only warns. NaNGuard(action="raise") would locate this, and keep it from the weights.')
     if location and location.saved_to:
         advice.append(f"The batch is saved in {location.saved_to}, for lightning_gpu_tools.replay_batch.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lightning_gpu_tools.diagnosis import gpu_health, neighbours
 from lightning_gpu_tools.diagnosis.neighbours import RankOnGPU
 from lightning_gpu_tools.diagnosis.readings import GPU_FIGURES, THROTTLE_FIGURES, GPUReading
+from lightning_gpu_tools.diagnosis.run_facts import GPUUse
 from lightning_gpu_tools.finding import Finding
 from lightning_gpu_tools.sizes import MiB
 
@@ -31,9 +32,16 @@ class GPUHistory:
         self._samples = 0
         self._throttled_samples = dict.fromkeys(THROTTLE_FIGURES, 0.0)
         self._most_throttled = first
+        self._busy_sum_pct, self._busy_samples = 0.0, 0
+        self._most_used_mib: float | None = None
 
     def add(self, gpu: GPUReading, samples: int, ranks: Sequence[RankOnGPU], *, final: bool) -> list[Finding]:
         self.latest = gpu
+        if gpu.utilization_pct is not None:
+            self._busy_sum_pct += gpu.utilization_pct * samples
+            self._busy_samples += samples
+        if gpu.memory_used_mib is not None:
+            self._most_used_mib = max(gpu.memory_used_mib, self._most_used_mib or 0)
         if gpu.energy_j is not None:
             self.energy_j = (self.energy_j or 0.0) + gpu.energy_j
         # The samples are older than the ranks' own figures, which match them only once they have stopped changing.
@@ -48,6 +56,11 @@ class GPUHistory:
         shared = neighbours.judge(self.node, gpu, ranks, self._pids) if ranks else None
         lasts, self._was_shared = self._was_shared or final, shared is not None
         return [each for each in (shared if lasts else None, self._judge_throttling(gpu, samples, final)) if each]
+
+    def whole_fit(self, label: str) -> GPUUse:
+        busy_pct, gpu = self._busy_sum_pct / self._busy_samples if self._busy_samples else None, self.latest
+        usable_mib = gpu.memory_total_mib and gpu.memory_total_mib - (gpu.driver_reserve_mib or 0)
+        return GPUUse(label, gpu.name, True, busy_pct, self._most_used_mib, usable_mib)
 
     def _judge_throttling(self, gpu: GPUReading, samples: int, final: bool) -> Finding | None:
         if not self._samples or gpu_health.slowed_fraction(gpu) >= gpu_health.slowed_fraction(self._most_throttled):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning_gpu_tools.diagnosis.readings import Capacity, HostReading, LoaderSettings
+from lightning_gpu_tools.diagnosis.run_facts import HostUse
 from lightning_gpu_tools.finding import Finding
 from lightning_gpu_tools.notices import counted
 from lightning_gpu_tools.sizes import GiB, MiB, format_bytes
@@ -64,6 +65,17 @@ def judge_loader(node: int, loader: LoaderSettings, ranks: int, shared: Capacity
         "When it runs out, a loader worker dies of a bus error."
     )
     return _finding(node, "shared-memory", shared, message, _LARGER_SHARED_MEMORY, queued_mib=queued_bytes / MiB)
+
+
+def fullest(node: int, host: HostReading, so_far: HostUse | None) -> HostUse:
+    used_mib, free_mib, shared = host.job_bytes / MiB, host.ram.free_bytes / MiB, host.shared_memory
+    shared_mib = shared and shared.used_bytes / MiB
+    if so_far is not None:
+        used_mib, free_mib = max(used_mib, so_far.memory_used_mib), min(free_mib, so_far.memory_free_mib)
+        shared_mib = shared and max(shared.used_bytes / MiB, so_far.shared_memory_used_mib or 0)
+    return HostUse(
+        node, used_mib, free_mib, host.ram.total_bytes / MiB, shared_mib, shared and shared.total_bytes / MiB
+    )
 
 
 def _on(node: int) -> str:

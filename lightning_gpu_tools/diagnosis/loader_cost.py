@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+_TENSOR_OBJECT_BYTES = 1024  # measured: its Python and C++ objects, and what collating it makes on the way
+
 
 class LoaderCost(NamedTuple):
     """One loader of one rank at one batch size.
@@ -12,6 +14,7 @@ class LoaderCost(NamedTuple):
         worker_bytes: What a worker takes for itself at most, with the loose samples. ``None`` if unknown.
         load_sec: For one batch, in one process.
         epoch_batches: ``None`` if the loader has no length.
+        loose_tensors: Those of all the samples from which a batch is collated.
     """
 
     workers: int
@@ -21,6 +24,7 @@ class LoaderCost(NamedTuple):
     worker_bytes: int | None
     load_sec: float
     epoch_batches: int | None
+    loose_tensors: int = 0
 
     @property
     def _queued(self) -> int:
@@ -36,7 +40,7 @@ class LoaderCost(NamedTuple):
     def ram_bytes(self) -> int:
         """With what is pinned and shared."""
         if not self.workers:  # the batch, and its loose samples while they are collated
-            return 2 * self.batch_bytes + 2 * self.pinned_bytes
+            return 2 * self.batch_bytes + self.loose_tensors * _TENSOR_OBJECT_BYTES + 2 * self.pinned_bytes
         busy = min(self.workers, self._queued)
         workers_bytes = busy * (self.batch_bytes if self.worker_bytes is None else self.worker_bytes)
         if not self.pinned_bytes:

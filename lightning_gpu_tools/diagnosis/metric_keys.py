@@ -21,11 +21,11 @@ class GPUFigures(NamedTuple):
 
 def of_gpus(gpus: Sequence[GPUFigures], *, summarised: bool) -> dict[str, float]:
     if not summarised:
-        on_card = Counter((each.node, each.gpu.index) for each in gpus)
+        names = labels([(each.node, each.gpu) for each in gpus])
         return {
-            f"gpu/{_label(node, gpu, on_card[node, gpu.index])}/{name}": value
-            for node, gpu, figures in gpus
-            for name, value in figures.items()
+            f"gpu/{label}/{name}": value
+            for label, each in zip(names, gpus, strict=True)
+            for name, value in each.figures.items()
         }
     metrics = _spread("gpu", (each.figures for each in gpus))
     if gpus:
@@ -42,8 +42,12 @@ def of_hosts(hosts: Mapping[int, HostReading], *, summarised: bool) -> dict[str,
     return metrics
 
 
-def _label(node: int, gpu: GPUReading, slices_on_card: int) -> str:
-    return gpu_label(node, gpu.index) + (f"-mig{gpu.mig_instance}" if slices_on_card > 1 else "")
+def labels(gpus: Sequence[tuple[int, GPUReading]]) -> list[str]:
+    """Of each, on its node."""
+    slices = Counter((node, gpu.index) for node, gpu in gpus)
+    return [
+        gpu_label(node, gpu.index) + f"-mig{gpu.mig_instance}" * (slices[node, gpu.index] > 1) for node, gpu in gpus
+    ]
 
 
 def _trouble(gpu: GPUReading) -> tuple[bool, float, float]:

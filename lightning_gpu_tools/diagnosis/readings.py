@@ -28,6 +28,8 @@ class Holding(NamedTuple):
     torch_index: int
     tensor_bytes: int
     allocations: int | None
+    reserved_bytes: int = 0
+    has_context: bool | None = None
 
 
 class Tenant(NamedTuple):
@@ -77,6 +79,8 @@ class GPUReading:
     tenants: tuple[Tenant, ...] | None = None
     mig_instance: int | None = None
     fault: str | None = None
+    driver_reserve_mib: float | None = None  # part of the total, and neither used nor free
+    is_split: bool = False  # a whole card in MIG mode
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "GPUReading":

@@ -7,6 +7,13 @@ from lightning_gpu_tools.diagnosis.phases import CHECKPOINTS, WAITING, WORKING, 
 from lightning_gpu_tools.diagnosis.throughput import Tally
 from lightning_gpu_tools.figures import format_count, format_duration, rounded
 
+PART_TITLES = {
+    "data_wait": "waiting for data",
+    "warm_up": "warm-up",
+    "other": "hooks and logging",
+    "out_of_memory": "out of memory",
+}
+
 
 def count_rates(figures: Mapping[str, float]) -> list[str]:
     units = [unit for unit in ("samples", "tokens") if f"{unit}_per_sec" in figures]
@@ -33,18 +40,26 @@ def tokens(ranks: Sequence[Tally]) -> str | None:
     return f"it trained on {format_count(real)} tokens{padding}."
 
 
-def time_split(seconds: list[float], timed: Tally, all_batches: int) -> str:
-    """One rank's whole fit. What the untimed steps took beyond the usual is warm-up."""
-    training_sec, whole_sec = total_sec(seconds, WORKING + WAITING), sum(seconds)
-    steady_sec = min(training_sec, timed.training_sec / timed.batches * all_batches)
-    shares = timed.shares() or {"training": 1.0}
-    parts = {name.replace("data_wait", "waiting for data"): share * steady_sec for name, share in shares.items()}
+def fit_parts_sec(seconds: list[float], timed: Tally, upset: Tally, all_batches: int) -> dict[str, float]:
+    """One rank's whole fit. ``upset`` ran out of memory. What other untimed steps took beyond the usual is warm-up."""
+    training_sec = max(0.0, total_sec(seconds, WORKING + WAITING) - upset.training_sec)
+    steady_sec = min(training_sec, timed.training_sec / timed.batches * (all_batches - upset.batches))
+    parts = {name: share * steady_sec for name, share in (timed.shares() or {"training": 1.0}).items()}
     other_sec = parts.pop("other", 0.0) + total_sec(seconds, (Phase.EPOCH_START, Phase.EPOCH_END))
     parts |= {"validation": seconds[Phase.VALIDATION], "checkpoints": total_sec(seconds, CHECKPOINTS)}
-    parts |= {"warm-up": training_sec - steady_sec + seconds[Phase.SETUP], "hooks and logging": other_sec}
-    shown = [
-        f"{part_sec / whole_sec:.0%} {name}"
-        for name, part_sec in parts.items()
-        if part_sec >= 0.005 * whole_sec or name == "waiting for data"
-    ]
-    return f"the fit took {format_duration(whole_sec)}: {', '.join(shown)}."
+    if upset.steps:
+        parts["out_of_memory"] = upset.training_sec
+    return parts | {"warm_up": training_sec - steady_sec + seconds[Phase.SETUP], "other": other_sec}
+
+
+def shares(parts_sec: Mapping[str, float]) -> str:
+    whole_sec = sum(parts_sec.values())
+    return ", ".join(
+        f"{part_sec / whole_sec:.0%} {PART_TITLES.get(name, name)}"
+        for name, part_sec in parts_sec.items()
+        if part_sec >= 0.005 * whole_sec or name == "data_wait"
+    )
+
+
+def time_split(parts_sec: Mapping[str, float]) -> str:
+    return f"the fit took {format_duration(sum(parts_sec.values()))}: {shares(parts_sec)}."

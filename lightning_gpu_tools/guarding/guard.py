@@ -213,6 +213,12 @@ class Guard(Member):
             return {}  # a step gets one value, and the fit's last report will have the whole count
         return {"nan_guard/skipped_steps": self.outcome.values.get("skipped_steps", 0)}
 
+    def last_look(self) -> dict[str, float]:
+        if self._reporter is not None:
+            self._reporter.catch_up(wait=False)
+            self._reporter.conclude([self._reporter.read()])
+        return {"nan_guard/skipped_steps": self.outcome.values.get("skipped_steps", 0)}
+
     def _act_on(self, metrics: list[BadMetric]) -> None:
         on_metric, applied = self._settings.on_metric, self._reporter.applied if self._reporter else []
         findings = metric_findings(metrics, applied, "error" if on_metric == "raise" else "warning")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gpu_tools.guarding.update_watch import Window
 from lightning_gpu_tools.hardware.accelerator import Accelerator, Readback
+from lightning_gpu_tools.hardware.finiteness import moved_unless_on_host
 from lightning_gpu_tools.trainer.logged_values import LoggedValues, Source
 
 _MOST_UNSENT_BATCHES = 256
@@ -77,8 +78,7 @@ class LoggedWatch:
                     sources.append((logged, handle))
                     values.append(value.reshape(()) if value.ndim else value)
         for sources, values in by_device.values():
-            stacked = torch.stack(values).detach()
-            stacked = stacked if stacked.is_cpu else stacked.to(self._accelerator.device)
+            stacked = moved_unless_on_host(torch.stack(values).detach(), self._accelerator.device)
             self._sent.append((sources, self._accelerator.read_later(stacked)))
 
     def take_bad(self, *, wait: bool) -> list[BadValue]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_gpu_tools.hardware.finiteness import local_values
+from lightning_gpu_tools.hardware.finiteness import local_values, moved_unless_on_host
 
 
 def new_peak(device: torch.device) -> Tensor:
@@ -13,9 +13,7 @@ def new_peak(device: torch.device) -> Tensor:
 
 def raise_peak(peak: Tensor, tensor: Tensor, *, has_padding: bool) -> None:
     if (magnitudes := of_samples(tensor, has_padding=has_padding)) is not None:
-        own = magnitudes.amax()
-        # A scalar on the host can go into a kernel as it is.
-        peak.copy_(torch.maximum(peak, own if own.is_cpu else own.to(peak.device)))
+        peak.copy_(torch.maximum(peak, moved_unless_on_host(magnitudes.amax(), peak.device)))
 
 
 def of_samples(tensor: Tensor, *, has_padding: bool = False) -> Tensor | None:

@@ -16,6 +16,7 @@ from lightning_gpu_tools.diagnosis.numerics import HUGE
 from lightning_gpu_tools.guarding import magnitudes
 from lightning_gpu_tools.hardware.accelerator import Accelerator, Readback
 from lightning_gpu_tools.trainer.batch_tensors import float_tensors
+from lightning_gpu_tools.trainer.internals import is_a
 
 # A model may return every layer's cache, and a cell may be called for every token.
 _MOST_TENSORS_IN_A_CALL, _MOST_CALLS_IN_A_BATCH = 2, 16
@@ -50,7 +51,7 @@ class OutputWatch:
         self._forget()
         for name, module in _outermost(self._model, ""):
             # A hooked encoder layer would leave its fast path, and round differently.
-            if not isinstance(module, nn.TransformerEncoderLayer | torch.jit.ScriptModule):
+            if not is_a(module, "TransformerEncoderLayer", "ScriptModule"):
                 module._forward_hooks[self._key] = self._hook_of.setdefault(name, _Hook(self, name))
                 module._forward_hooks_with_kwargs[self._key] = True
                 for hooks in (module._forward_hooks, module._forward_hooks_with_kwargs):

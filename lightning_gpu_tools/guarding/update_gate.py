@@ -11,11 +11,8 @@ from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.guarding.update_watch import Ruling, UpdateWatch
 from lightning_gpu_tools.probing.snapshot import Attributes
 from lightning_gpu_tools.trainer import internals, scaler
+from lightning_gpu_tools.trainer.closures import UpdateDropped, until_dropped
 from lightning_gpu_tools.trainer.session import Member
-
-
-class _UpdateDropped(Exception):
-    """Leaves ``optimizer.step`` from within its closure. Even without gradients, some optimizers count a step."""
 
 
 class UpdateGate:
@@ -39,7 +36,7 @@ class UpdateGate:
             internals.around_optimizer_step(member.cleanup, member.trainer, _whole_or_not_at_all)
         if skips and self._scaler is None:
             internals.after_clipping(member.cleanup, member.trainer, self._leave_doomed_step)
-            internals.around_optimizer_step(member.cleanup, member.trainer, _until_dropped)
+            internals.around_optimizer_step(member.cleanup, member.trainer, until_dropped)
 
     def take_flags_back(self) -> None:
         while self._flagged:
@@ -70,7 +67,7 @@ class UpdateGate:
         if self._doomed is not None:
             optimizer, self._doomed = self._doomed, None
             optimizer.zero_grad(set_to_none=True)
-            raise _UpdateDropped
+            raise UpdateDropped
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         """For a step that a scaler takes, or that bypasses Lightning, whose wrapper always passes a closure."""
@@ -120,13 +117,6 @@ class UpdateGate:
                 flag.mul_(1 - drop.to(flag.device) if isinstance(drop, Tensor) else 0)
 
 
-def _until_dropped(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return proceed(*args, **kwargs)
-    except _UpdateDropped:
-        return None
-
-
 def _whole_or_not_at_all(proceed: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """LBFGS moves the weights between the evaluations of one step, also to points that it only tries."""
     if not isinstance(optimizer, LBFGS):
@@ -141,7 +131,7 @@ def _whole_or_not_at_all(proceed: Callable[..., Any], optimizer: Optimizer, *arg
     copies = [each.detach().clone() for each in tensors]
     try:
         return proceed(optimizer, *args, **kwargs)
-    except (_UpdateDropped, GPUToolsError):
+    except (UpdateDropped, GPUToolsError):
         state.restore()
         for tensor, copy in zip(tensors, copies, strict=True):
             tensor.detach().copy_(copy)

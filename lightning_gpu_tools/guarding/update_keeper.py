@@ -60,7 +60,7 @@ class UpdateKeeper(UpdateWatch):
             return Ruling(readings[0])
         fields = self._wait_for(readings)
         if not (window.dropped or self._unread) and is_spotless(fields):  # as most steps are
-            self._remember(optimizer, fields[4:])
+            self._pass(optimizer, readings, fields, overflow_flag)
             self._after_update(window, optimizer)
             return GO_AHEAD
         check = self._enqueue(optimizer, torch.tensor(fields, dtype=torch.float64, device="cpu"))
@@ -75,12 +75,6 @@ class UpdateKeeper(UpdateWatch):
         if self._in_step and self._ranks_know and self._consequence(check) != "skipped":
             raise _StepAbandoned("NaNGuard has stopped this step.")
         return Ruling(True)
-
-    def _wait_for(self, readings: list[Tensor]) -> list[float]:
-        """The one wait. Most readings are the constant zero, which is not worth a copy."""
-        zero = self._zero
-        values = iter(torch.stack([each for each in readings if each is not zero] or [zero]).tolist())
-        return [0.0 if each is zero else next(values) for each in readings]
 
     def _shared_flag(self, readings: list[Tensor]) -> Tensor:
         """Whether any rank has a fault, now or in an earlier check that the host has not read."""

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_gpu_tools.diagnosis.fault_findings import update_finding
-from lightning_gpu_tools.diagnosis.numerics import Fault, first_fault
+from lightning_gpu_tools.diagnosis.fault_findings import Location, update_finding
+from lightning_gpu_tools.diagnosis.numerics import Fault, first_fault, is_spotless
 from lightning_gpu_tools.guarding.update_watch import Ruling, UpdateWatch
+from lightning_gpu_tools.hardware.finiteness import first_ruined
 from lightning_gpu_tools.trainer.session import Member
 
 _MOST_UNREAD_CHECKS = 256
 _MOST_REMEMBERED_FAULTS = 256
+_NO_RULING = Ruling()
 
 
 class UpdateReporter(UpdateWatch):
@@ -30,14 +32,20 @@ class UpdateReporter(UpdateWatch):
         self.applied: list[Fault] = []
         self._unjudged: list[Fault] = []  # until the slowest rank has read that step too
         self._is_ruined = False
+        self._ruined_at_start = first_ruined(self._trainer.lightning_module)  # later, a bad update would have spread
 
     def judge(self, optimizer: Optimizer, overflow_flag: Tensor | None) -> Ruling:
-        self._enqueue(optimizer, torch.stack(self._look(optimizer, overflow_flag)))
-        return Ruling()
+        readings = self._look(optimizer, overflow_flag)
+        if self._accelerator.is_cpu and not self._unread and is_spotless(fields := self._wait_for(readings)):
+            self._pass(optimizer, readings, fields, overflow_flag)
+        else:
+            self._enqueue(optimizer, torch.stack(readings))
+        return _NO_RULING
 
     def end_batch(self) -> None:
         super().end_batch()
-        self.catch_up(wait=False)
+        if self._unread:
+            self.catch_up(wait=False)
 
     def catch_up(self, *, wait: bool) -> None:
         # Without events, a check never arrives by itself.
@@ -61,4 +69,7 @@ class UpdateReporter(UpdateWatch):
         self._unjudged = [each for each in faults if each.step >= horizon]
         for step in sorted({each.step for each in faults if each.step < horizon}):
             fault = first_fault([each for each in faults if each.step == step], self._exchange.size)
-            self._member.outcome.report(update_finding(fault, self._exchange.size, "applied"))
+            location = None
+            if self._ruined_at_start and step == self._session.first_step:
+                location = Location(not_replayed_because="the guard only warns", ruined_weight=self._ruined_at_start)
+            self._member.outcome.report(update_finding(fault, self._exchange.size, "applied", location))

@@ -89,6 +89,8 @@ class UpdateWatch(ABC):
         self._member, self._trainer, self._session = member, member.trainer, member.session
         self._accelerator, self._exchange = member.session.accelerator, member.session.exchange
         self._scaler = internals.loss_scaler(self._trainer)
+        # Any that DeepSpeed does leave in sight are scaled, and overflow as a matter of routine.
+        self._sees_gradients = not internals.is_a(self._trainer.strategy, "DeepSpeedStrategy")
         self._zero = torch.zeros((), dtype=torch.float32, device=self._accelerator.device)
         self._device = self._zero.device
         self._gradients = FinitenessCheck(self._accelerator.device)
@@ -161,12 +163,30 @@ class UpdateWatch(ABC):
     def _look(self, optimizer: Optimizer | None, overflow_flag: Tensor | None) -> list[Tensor]:
         """The fields of a `Verdict`, as scalars on the device: the one pass over the gradients."""
         if overflow_flag is None:
-            overflow_flag = self._zero if optimizer is None else self._gradients.any_non_finite(gradients_of(optimizer))
+            overflow_flag = self._zero
+            if optimizer is not None and self._sees_gradients:
+                overflow_flag = self._gradients.any_non_finite(gradients_of(optimizer))
         scale = self._scaler and scaler.scale_on_device(self._scaler)
         statistics = self._zero if self._statistics is None else self._statistics.any_non_finite()
         self._losses_checked, self._has_unchecked_work = True, False
         self.window.closed |= optimizer is not None
         return [self._zero, overflow_flag, statistics, self._zero if scale is None else scale, *self._losses]
+
+    def _wait_for(self, readings: list[Tensor]) -> list[float]:
+        """The one wait. Most readings are the constant zero, which is not worth a copy."""
+        zero = self._zero
+        if self._accelerator.is_cpu:
+            return [0.0 if each is zero else each.item() for each in readings]
+        values = iter(torch.stack([each for each in readings if each is not zero] or [zero]).tolist())
+        return [0.0 if each is zero else next(values) for each in readings]
+
+    def _pass(
+        self, optimizer: Optimizer | None, readings: list[Tensor], fields: list[float], overflow_flag: Tensor | None
+    ) -> None:
+        """A spotless check that the host has read needs no record."""
+        self._remember(optimizer, fields[4:])
+        if overflow_flag is None and readings[1] is not self._zero:
+            self._gradients.recycle(readings[1])
 
     def _enqueue(self, optimizer: Optimizer | None, verdict: Tensor) -> Check:
         readback = self._accelerator.read_later(verdict)

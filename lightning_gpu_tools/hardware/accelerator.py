@@ -1,8 +1,10 @@
 """The device that a process trains on. Every accelerator takes one path, and degrades by what it lacks."""
 
+import gc
 import os
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from lightning_gpu_tools.diagnosis.readings import Holding
 from lightning_gpu_tools.hardware import processor
+from lightning_gpu_tools.hardware.visibility import bare_uuid
 
 
 class Timeline(Protocol):
@@ -39,14 +42,16 @@ class HostTimeline:
 class EventTimeline:
     """The timeline of a device that runs behind the host."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, stream: Any = None) -> None:
+        """Without a ``stream``, each mark goes into the one that is current."""
+        self._device, self._stream = device, stream
         self._module = torch.get_device_module(device)
         self._spare_events: list[Any] = []  # a new event costs more than recording one
+        _spare_forked_children()
 
     def mark(self) -> Any:
         event = self._spare_events.pop() if self._spare_events else self._module.Event(enable_timing=True)
-        event.record(self._module.current_stream(self._device))
+        event.record(self._module.current_stream(self._device) if self._stream is None else self._stream)
         return event
 
     def reached(self, mark: Any) -> bool:
@@ -57,6 +62,13 @@ class EventTimeline:
 
     def recycle(self, mark: Any) -> None:
         self._spare_events.append(mark)
+
+
+@cache
+def _spare_forked_children() -> None:
+    """Events and pinned tensors outlive a run as garbage. A later loader worker that freed one would abort in CUDA."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 class Readback:
@@ -101,6 +113,14 @@ class Accelerator:
     def has(self, *functions: str) -> bool:
         return all(hasattr(self.module, function) for function in functions)
 
+    def current_stream(self) -> Any:
+        """``None`` on a device that doesn't run behind the host."""
+        return self.module.current_stream(self.device) if isinstance(self.timeline, EventTimeline) else None
+
+    def timeline_of_current_stream(self) -> Timeline:
+        """For marks that are made while another is current, as within FSDP's collectives."""
+        return self.timeline if (stream := self.current_stream()) is None else EventTimeline(self.device, stream)
+
     def read_later(self, tensor: Tensor) -> Readback:
         """Start copying a tensor on this device to the host."""
         return Readback(tensor, self.timeline)
@@ -138,35 +158,22 @@ class Accelerator:
                 tensor_bytes = stats.get("allocated_bytes.all.current", 0)
                 # Tensors that were never allocated: this backend doesn't count.
                 allocations = stats.get("allocation.all.allocated") or (None if tensor_bytes else 0)
-                holdings.append(Holding(uuid, index, tensor_bytes, allocations))
+                reserved_bytes = stats.get("reserved_bytes.all.current", 0)
+                holdings.append(Holding(uuid, index, tensor_bytes, allocations, reserved_bytes, self._context(index)))
         return holdings
 
+    def _context(self, index: int) -> bool | None:
+        # Private to torch, but the only witness that doesn't depend on the driver knowing this process's id.
+        has_context = getattr(torch._C, f"_{self.device.type}_hasPrimaryContext", None)
+        return None if has_context is None else bool(has_context(index))
 
-def bare_uuid(uuid: str) -> str:
-    """NVML puts a prefix before a UUID, and torch doesn't."""
-    return uuid.lower().removeprefix("mig-").removeprefix("gpu-")
 
-
-def visible_among(uuids: list[str]) -> list[str]:
-    """Which of the machine's GPUs, given in NVML's order, ``CUDA_VISIBLE_DEVICES`` leaves to this process.
-
-    This is for a run on the CPU, where asking torch would initialise CUDA.
-    """
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if setting is None:
-        return uuids
-    visible: list[str] = []
-    for word in map(str.strip, setting.split(",")):
-        if word.isdecimal():
-            matches = uuids[int(word) : int(word) + 1]
-        else:
-            matches = [uuid for uuid in uuids if word.startswith("GPU-") and uuid.startswith(bare_uuid(word))]
-        if len(matches) != 1:  # CUDA stops at an invalid entry...
-            break
-        if matches[0] in visible:  # ...and sees nothing at all after a repeated one
-            return []
-        visible += matches
-    return visible
+def started_accelerator() -> Accelerator | None:
+    """If torch has started one in this process. Asking starts none, so the process can still fork."""
+    for kind in ("cuda", torch._C._get_privateuse1_backend_name()):
+        if getattr(getattr(torch, kind, None), "is_initialized", bool)():
+            return Accelerator(torch.device(kind, 0))
+    return None
 
 
 def usable_devices() -> list[torch.device]:

@@ -9,8 +9,11 @@ from typing import Protocol
 
 import torch
 
+from lightning_gpu_tools.diagnosis import oom_forms
 from lightning_gpu_tools.diagnosis.neighbours import RankOnGPU, own_pids
-from lightning_gpu_tools.diagnosis.readings import Capacity
+from lightning_gpu_tools.diagnosis.oom_forms import Shortage
+from lightning_gpu_tools.diagnosis.readings import Capacity, GPUReading
+from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.sampler import Sampler
 from lightning_gpu_tools.sizes import GiB, MiB
@@ -20,32 +23,17 @@ ASSUMED_CONTEXT_BYTES = GiB
 
 REST = "rest"  # the stretch of all work that has no name
 
-_OUT_OF_MEMORY_TEXTS = (
-    "out of memory",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "CUDNN_STATUS_ALLOC_FAILED",
-    "DefaultCPUAllocator: can't allocate memory",
-    "DefaultCPUAllocator: not enough memory",
-    "std::bad_alloc",
-    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG and Jetson, torch fails while it words the error
-)
-# These also come with memory to spare.
-_AMBIGUOUS_TEXTS = (
-    *("CUDNN_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_INTERNAL_ERROR", "CUBLAS_STATUS_NOT_INITIALIZED"),
-    "unable to find an engine",
-)
-
 
 def is_too_large(error: BaseException, *, smaller_ran: bool) -> bool:
     """Whether a batch failed for its size."""
-    is_ambiguous = isinstance(error, RuntimeError) and any(text in str(error) for text in _AMBIGUOUS_TEXTS)
+    is_ambiguous = isinstance(error, RuntimeError) and oom_forms.may_be_shortage(str(error))
     return is_out_of_memory(error) or (smaller_ran and is_ambiguous)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
+    return isinstance(error, RuntimeError) and any(oom_forms.shortages_in(str(error)))
 
 
 @dataclass
@@ -114,17 +102,50 @@ class CardMemory:
     def release(self) -> None:
         gc.collect()
         self._module.empty_cache()
+        host_memory.return_freed_memory()  # or the samples of a trial would count twice against the host's ceiling
 
     def held_bytes(self) -> int:
         return self._statistic("reserved_bytes.all.current")
 
-    def overhead_bytes(self) -> int | None:
+    def allocated_bytes(self) -> int:
+        return self._statistic("allocated_bytes.all.current")
+
+    def completed(self, told: Shortage) -> Shortage:
+        """The figures of an error that has just been raised, with those that it lacks. The GPU is nvidia-smi's."""
+        capacity, overhead_bytes, held_bytes = self.capacity(), self.overhead_bytes(), self.held_bytes()
+        gpu = self.reading()
+        if told.allocated_bytes is None:
+            # Many tensors are freed by now. Surely unused was what can't be handed back, or lay above their peak.
+            self._module.empty_cache()
+            above_peak_bytes = held_bytes - self._statistic("allocated_bytes.all.peak")
+            stuck_bytes = max(self.held_bytes() - self.allocated_bytes(), above_peak_bytes)
+            told = told._replace(allocated_bytes=held_bytes - stuck_bytes, reserved_bytes=held_bytes)
+        if told.own_bytes is None and overhead_bytes is not None:
+            ranks = [RankOnGPU(os.getpid(), held_bytes, held_bytes)]
+            own = (own_pids(gpu, ranks, sizes_are_current=True) if gpu else None) or ()
+            others = (each for each in (gpu.tenants if gpu else None) or () if each.pid not in own)
+            told = told._replace(
+                own_bytes=(told.reserved_bytes or held_bytes) + overhead_bytes,
+                tenants=tuple((each.pid, each.used_bytes) for each in others if each.used_bytes),
+            )
+        return told._replace(
+            gpu=gpu.index if gpu else self._device.index,
+            total_bytes=told.total_bytes or capacity.total_bytes,
+            free_bytes=capacity.free_bytes if told.free_bytes is None else told.free_bytes,
+            allowed_bytes=told.allowed_bytes or self.users_cap_bytes(),
+        )
+
+    def reading(self) -> GPUReading | None:
+        """The driver's, of this moment."""
         uuid = self._accelerator.uuid() or ""
         subscription = self._sampler.subscribe(interval_sec=60, uuids=[uuid])
         self._sampler.unsubscribe(subscription)
-        if (gpu := subscription.take().gpus.get(uuid)) is None:
+        return subscription.take().gpus.get(uuid)
+
+    def overhead_bytes(self) -> int | None:
+        if (gpu := self.reading()) is None:
             return None
-        held_bytes, live_bytes = self.held_bytes(), self._statistic("allocated_bytes.all.current")
+        held_bytes, live_bytes = self.held_bytes(), self.allocated_bytes()
         pids = own_pids(gpu, [RankOnGPU(os.getpid(), live_bytes, held_bytes)], sizes_are_current=False)
         sizes = {tenant.pid: tenant.used_bytes or 0 for tenant in gpu.tenants or ()}
         if not pids:

@@ -25,6 +25,11 @@ class FinitenessCheck:
         self._constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
         self._kinds_without_kernel: set[_Kind] = set()
         self._needs_sorting = False
+        self._spare_zero: Tensor | None = None
+
+    def recycle(self, verdict: Tensor) -> None:
+        """Take back a verdict that was read, and is 0. A new one costs an allocation and a kernel."""
+        self._spare_zero = verdict
 
     def any_non_finite(self, tensors: list[Tensor]) -> Tensor:
         """A float32 scalar on the device: above 0 if any value is NaN or infinite."""
@@ -39,7 +44,7 @@ class FinitenessCheck:
                 groups[values.device, values.dtype].append(values)
         verdict = torch.zeros((), dtype=torch.float32, device=self._device)
         for kind, group in groups.items():
-            verdict += self._of_one_kind(kind, group).to(self._device)
+            verdict += moved_unless_on_host(self._of_one_kind(kind, group), self._device)
         return verdict
 
     def _of_one_kind(self, kind: _Kind, group: list[Tensor]) -> Tensor:
@@ -56,7 +61,8 @@ class FinitenessCheck:
             zero = torch.zeros((), dtype=torch.float32, device=device)
             constants = self._constants[device] = zero, zero + 1
         zero, one = constants
-        verdict = zero.clone()
+        spare, self._spare_zero = self._spare_zero, None
+        verdict = spare if spare is not None and device is self._device else zero.clone()
         try:
             torch._amp_foreach_non_finite_check_and_unscale_(tensors, verdict, one)
         except RuntimeError:  # sparse, on several devices, or bfloat16 on CUDA. A real fault will come again.
@@ -123,6 +129,11 @@ def first_ruined(model: nn.Module) -> str | None:
     """The first weight or running statistic with NaN or +inf. A weight may hold -inf on purpose, as a CRF's does."""
     named = (*model.named_parameters(), *running_statistics(model))
     return next((name for name, tensor in named if not extremes(tensor).high < math.inf), None)
+
+
+def moved_unless_on_host(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host would wait for the device, and a scalar there can go into a kernel as it is."""
+    return tensor if tensor.is_cpu else tensor.to(device)
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -13,9 +13,9 @@ from lightning_gpu_tools.diagnosis.readings import Capacity, HostReading
 from lightning_gpu_tools.hardware import cgroups
 from lightning_gpu_tools.sizes import MiB
 
-# Walking page tables takes about 10 ms for each GiB of each process: keep that to a fiftieth of a core.
-_REST_FACTOR = 50
-_NOTICEABLE_BYTES, _STALE_SEC = 16 * MiB, 10.0
+# Walking page tables takes about 10 ms for each GiB of each process. So it rests for a multiple of what it took.
+_REST_FACTOR, _URGENT_REST_FACTOR = 5000, 50
+_URGENT_BYTES = 64 * MiB  # a move of the free RAM. On an idle machine it wanders by less
 _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     2: ("memory.max", "memory.current", ""),
@@ -27,19 +27,16 @@ class HostWatch:
 
     def __init__(self) -> None:
         self._job_bytes = self._free_bytes = 0
-        self._rested_at_sec = self._stale_at_sec = 0.0
+        self._read_at_sec = self._cost_sec = 0.0
 
     def read(self, pids: Iterable[int]) -> HostReading:
-        ram, now_sec = ram_capacity(), time.monotonic()
-        has_moved = abs(ram.free_bytes - self._free_bytes) > _NOTICEABLE_BYTES or now_sec >= self._stale_at_sec
-        if has_moved and now_sec >= self._rested_at_sec:
+        ram = ram_capacity()
+        is_urgent = abs(ram.free_bytes - self._free_bytes) > _URGENT_BYTES
+        rest_sec = self._cost_sec * (_URGENT_REST_FACTOR if is_urgent else _REST_FACTOR)
+        if time.monotonic() >= self._read_at_sec + rest_sec:
             cpu_before_sec = time.thread_time()  # the wall time is mostly waits for the GIL
-            self._job_bytes, self._free_bytes, self._stale_at_sec = (
-                job_bytes(pids),
-                ram.free_bytes,
-                now_sec + _STALE_SEC,
-            )
-            self._rested_at_sec = time.monotonic() + (time.thread_time() - cpu_before_sec) * _REST_FACTOR
+            self._job_bytes, self._free_bytes = job_bytes(pids), ram.free_bytes
+            self._read_at_sec, self._cost_sec = time.monotonic(), time.thread_time() - cpu_before_sec
         return HostReading(self._job_bytes, ram, shared_memory_capacity())
 
 
@@ -102,6 +99,25 @@ def shared_memory_capacity() -> Capacity | None:
     except OSError:
         return None
     return Capacity(usage.total, usage.free) if usage.total else None
+
+
+def room_under_ulimit_bytes() -> int | None:
+    """What ``ulimit -v`` or ``-d`` leaves this process. ``None`` if neither is set."""
+    if not hasattr(process := psutil.Process(), "rlimit"):
+        return None
+    now = process.memory_info()
+    limits = ((process.rlimit(psutil.RLIMIT_AS)[0], now.vms), (process.rlimit(psutil.RLIMIT_DATA)[0], now.data))
+    return min((max(0, limit - used) for limit, used in limits if limit != psutil.RLIM_INFINITY), default=None)
+
+
+def kernel_kills(root: Path = Path("/")) -> int | None:
+    """The processes killed for memory so far, in this control group or else on the machine. Only Linux tells."""
+    groups = cgroups.groups_of_process("memory", root)
+    paths = [group / ("memory.events" if version == 2 else "memory.oom_control") for version, group in groups]
+    for path in (*paths, root / "proc/vmstat"):
+        with suppress(OSError, ValueError, KeyError):
+            return int(dict(line.split() for line in path.read_text().splitlines())["oom_kill"])
+    return None
 
 
 def return_freed_memory() -> None:

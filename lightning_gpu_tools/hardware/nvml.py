@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from lightning_gpu_tools.diagnosis.readings import GPUReading, Tenant
-from lightning_gpu_tools.hardware.accelerator import bare_uuid
+from lightning_gpu_tools.hardware.visibility import bare_uuid
 from lightning_gpu_tools.sizes import MiB
 
 _T = TypeVar("_T")
@@ -113,6 +113,7 @@ class _Card:
         self._faults: list[str] = []
         self._name = self._first_of(pynvml.nvmlDeviceGetName) or "unnamed"
         self._mig_instance = mig_slice and self._first_of(lambda _: pynvml.nvmlDeviceGetGpuInstanceId(mig_slice))
+        self._is_split = mig_slice is None and bool(_mig_slices(board))
         self._read_at_sec: float | None = None
         self._energy_mj: int | None = None
         self._counts_energy = False
@@ -127,7 +128,7 @@ class _Card:
         figures: dict[str, Any] = {
             "utilization_pct": first_of(lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu),
             "tenants": first_of(lambda _: self._tenants(in_full)),
-            **dict(zip(("memory_used_mib", "memory_total_mib"), memory or (), strict=False)),
+            **dict(zip(("memory_used_mib", "memory_total_mib", "driver_reserve_mib"), memory or (), strict=False)),
         }
         if in_full:
             figures |= self._power(gap_sec) | self._clocks()
@@ -137,8 +138,8 @@ class _Card:
             )
             if figures["utilization_pct"] is not None and (recorded := self._recorded_utilization(gap_sec)):
                 figures["utilization_pct"] = fmean(recorded)
-        fault = self._faults[0] if self._faults else None
-        return GPUReading(self.index, self.uuid, self._name, mig_instance=self._mig_instance, fault=fault, **figures)
+        figures |= {"fault": self._faults[0] if self._faults else None, "is_split": self._is_split}
+        return GPUReading(self.index, self.uuid, self._name, mig_instance=self._mig_instance, **figures)
 
     def _first_of(self, *queries: Callable[[Any], _T]) -> _T | None:
         for query in queries:
@@ -150,10 +151,10 @@ class _Card:
                 self._faults.append(str(error))
         return None
 
-    def _memory_mib(self, version: int | None, _: Any) -> tuple[float, float] | None:
+    def _memory_mib(self, version: int | None, _: Any) -> tuple[float, ...] | None:
         memory = pynvml.nvmlDeviceGetMemoryInfo(self._own, version)
         # A GPU that shares the host's RAM may report 0 of 0.
-        return (memory.used / MiB, memory.total / MiB) if memory.total else None
+        return (memory.used / MiB, memory.total / MiB, getattr(memory, "reserved", 0) / MiB) if memory.total else None
 
     def _tenants(self, with_utilization: bool) -> tuple[Tenant, ...]:
         processes, busy_pct = pynvml.nvmlDeviceGetComputeRunningProcesses(self._own), {}

@@ -39,6 +39,7 @@ class CoreWatch:
             with suppress(psutil.Error, AttributeError):  # macOS has no affinity
                 self._cores.update(psutil.Process(pid).cpu_affinity())
         self._cores = self._cores or set(range(psutil.cpu_count() or 1))
+        self.visible_cores = len(self._cores)
         self.usable_cores = min(len(self._cores), quota_cores() or len(self._cores))
         self._looked_at_sec, self._busy_sec = time.monotonic(), self._busy_so_far_sec()
 

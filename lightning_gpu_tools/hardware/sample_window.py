@@ -90,21 +90,29 @@ class Subscription:
             energy_share = seconds / max(gap_sec, seconds) if self._is_fresh else 1.0
             self._samples, self._is_fresh = self._samples + 1, False
             if host is not None:
-                self._host = _fullest(self._host or host, host)
+                self._host = fullest(self._host or host, host)
             for gpu in gpus:
                 if gpu.uuid not in self._gpus:
                     self._gpus[gpu.uuid] = _GPUSum(gpu)
                 self._gpus[gpu.uuid].add(gpu, seconds, energy_share)
 
+    def so_far(self) -> Window:
+        """The current window, which stays open."""
+        with self._lock:
+            return self._window()
+
+    def _window(self) -> Window:
+        return Window(self._samples, {uuid: each.total() for uuid, each in self._gpus.items()}, self._host)
+
     def take(self) -> Window:
         """Close the current window and start the next."""
         with self._lock:
-            window = Window(self._samples, {uuid: each.total() for uuid, each in self._gpus.items()}, self._host)
+            window = self._window()
             self._clear()
         return window
 
 
-def _fullest(one: HostReading, other: HostReading) -> HostReading:
+def fullest(one: HostReading, other: HostReading) -> HostReading:
     shared = [each.shared_memory for each in (one, other) if each.shared_memory]
     return HostReading(
         max(one.job_bytes, other.job_bytes),

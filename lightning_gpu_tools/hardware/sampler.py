@@ -13,6 +13,25 @@ from lightning_gpu_tools.hardware.sample_window import Subscription
 PATIENCE_SEC = 2.0
 
 
+class _HostFeed:
+    """Reads the host no more often than its own subscribers want, however often others want the GPUs."""
+
+    def __init__(self) -> None:
+        self._watch, self._due_sec = HostWatch(), 0.0
+        self._latest: HostReading | None = None
+
+    def serve(self, subscriptions: Sequence[Subscription], *, at_once: bool) -> HostReading | None:
+        if not (interested := [each for each in subscriptions if each.host_pids]):
+            return None
+        if at_once or time.monotonic() >= self._due_sec:
+            self._due_sec = time.monotonic() + min(each.interval_sec for each in interested)
+            self._latest = self._watch.read({pid for each in interested for pid in each.host_pids})
+            for each in interested:
+                if each.on_host is not None:
+                    each.on_host(self._latest)
+        return self._latest
+
+
 class Sampler:
     """Samples at the shortest interval that any subscriber wants, for as long as there is one.
 
@@ -67,18 +86,14 @@ class Sampler:
 
     def _run(self) -> None:
         # No torch call belongs here: a new thread starts on device 0, and would make a context there.
-        me, nvml, host_watch, sampled_at_sec = threading.current_thread(), None, HostWatch(), time.monotonic()
+        me, nvml, host_feed, sampled_at_sec = threading.current_thread(), None, _HostFeed(), time.monotonic()
         try:
             while True:
                 with self._changed:
                     if self._thread is not me:
                         return
                     subscriptions, request = list(self._subscriptions), self._requested
-                pids = {pid for each in subscriptions for pid in each.host_pids}
-                host = host_watch.read(pids) if pids else None
-                for each in subscriptions:  # before the driver has its chance to hang
-                    if host is not None and each.on_host is not None:
-                        each.on_host(host)
+                host = host_feed.serve(subscriptions, at_once=request != self._served)  # before the driver can hang
                 uuids = {uuid for each in subscriptions for uuid in each.uuids}
                 all_gpus = any(each.all_gpus for each in subscriptions)
                 if nvml is None and (uuids or all_gpus):

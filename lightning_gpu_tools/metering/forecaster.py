@@ -17,11 +17,13 @@ class Forecaster:
     Attributes:
         validations: Those that have ended.
         has_yet_to_speak: Whether this is rank 0, and it has not printed the forecast.
+        whole_fit_sec: By the latest forecast.
     """
 
     def __init__(self, member: Member, log: StepLog, sanity_batch_sec: float | None) -> None:
         self.validations, self.has_yet_to_speak = 0, member.trainer.is_global_zero
         self._member, self._log, self._sanity_batch_sec = member, log, sanity_batch_sec
+        self.whole_fit_sec: float | None = None
         self._first_epoch = member.trainer.current_epoch
         self.latest_validation_sec = self._first_validation_sec = self._validations_sec = 0.0
 
@@ -43,8 +45,9 @@ class Forecaster:
             later_sec = (self._validations_sec - self._first_validation_sec) / max(self.validations - 1, 1)
             validation_sec = later_sec or self._first_validation_sec
         epoch_ends = max(self._member.trainer.current_epoch - self._first_epoch, 1)
+        upset = self._log.upset  # they will recur
         return Pace(
-            batch_sec=timed.training_sec / timed.batches,
+            batch_sec=(timed.training_sec + upset.training_sec) / (timed.batches + upset.batches),
             validation_sec=validation_sec,
             between_epochs_sec=(seconds[Phase.EPOCH_END] + seconds[Phase.EPOCH_START]) / epoch_ends,
             validation_batch_sec=self._sanity_batch_sec,
@@ -62,6 +65,7 @@ class Forecaster:
         # The device is somewhere in the first of the steps that it has not finished.
         queued_sec = max(0.0, self._log.clock.unread_steps - 0.5) * timed.training_sec / timed.steps
         forecast = time_left.forecast(plan, pace, queued_sec)
+        self.whole_fit_sec = forecast and sum(self._log.clock.seconds) + forecast.seconds
         if forecast is None:
             member.say_once(
                 "this fit has no known end, so the time left awaits max_steps, or a loader that has run out."

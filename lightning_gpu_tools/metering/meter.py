@@ -5,14 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gpu_tools.diagnosis import bottleneck, speed_summary, throughput
+from lightning_gpu_tools.buckets.in_training import BucketNames
+from lightning_gpu_tools.diagnosis import speed_summary, throughput
+from lightning_gpu_tools.diagnosis.bucket_rates import BucketRates
 from lightning_gpu_tools.diagnosis.phases import CHECKPOINTS, total_sec
+from lightning_gpu_tools.diagnosis.run_facts import Speed
 from lightning_gpu_tools.diagnosis.throughput import Tally
 from lightning_gpu_tools.metering import peak_choice
 from lightning_gpu_tools.metering.batch_counter import BatchCounter
+from lightning_gpu_tools.metering.bucket_log import BucketLog
 from lightning_gpu_tools.metering.evaluation_timer import EvaluationTimer
 from lightning_gpu_tools.metering.forecaster import Forecaster
-from lightning_gpu_tools.metering.speed_judge import STRETCH_SEC, SpeedJudge
+from lightning_gpu_tools.metering.overhead_judge import OverheadJudge
+from lightning_gpu_tools.metering.speed_judge import SpeedJudge
 from lightning_gpu_tools.metering.step_log import WARM_UP_STEPS, FlopsPerBatch, StepLog
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.outcome import Outcome
@@ -43,21 +48,29 @@ class Meter(Member):
         self._is_warm, self._parts_due_sec, self._checkpoints_sec = False, 0.0, 0.0
         # On rank 0, for each rank: the latest that held a step, and the sum of all.
         self._queued, self._recent, self._whole_fit = ([Tally()] * session.exchange.size for _ in range(3))
+        self._peaks_tflops: list[float | None] = [None]
         session.meter = session.meter or self  # the first, so that any other finds the samples counted
 
     def start_training(self) -> None:
         self._judge = SpeedJudge(self)
         self._log = StepLog(self, self._counter, self._flops_per_batch)
         self._forecaster = Forecaster(self, self._log, self.evaluation.sanity_batch_sec)
+        self._overheads = OverheadJudge(self, self._log, self._forecaster)
+        self._buckets = BucketLog(self) if BucketNames(self).samplers() else None
+        self._bucket_rates = BucketRates(self.session.exchange.size, internals.ranks_sharing_a_batch(self.trainer))
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
         if not self._is_warm and self._log.steps == WARM_UP_STEPS - 1:
             self._is_warm = True
             self._judge.end_warm_up(batch)
-        self._log.before_batch(batch, batch_idx)
+        counts = self._log.before_batch(batch, batch_idx)
+        if self._buckets is not None and counts is not None:
+            self._buckets.before_batch(batch_idx, counts.samples, is_steady=self._is_warm and not self._log.flops.count)
 
     def after_batch(self) -> None:
         ended_step = self._log.after_batch()
+        if self._buckets is not None:
+            self._buckets.after_batch(ends_step=ended_step, was_upset=self.session.batch_was_upset)
         if ended_step and self._log.steps in _EARLY_FORECAST_STEPS and self._forecaster.has_yet_to_speak:
             self._log.clock.read_marks()
             self._forecaster.forecast()
@@ -81,29 +94,20 @@ class Meter(Member):
     def _end_validation(self) -> None:
         self._log.skip_compilation_so_far()
         self._forecaster.end_validation()
-        # The first may have compiled, or filled a cache, so it is judged alone only if it is the last.
-        if self._forecaster.validations > 1 and sum(self._log.clock.seconds) >= STRETCH_SEC:
-            self._judge_validation()
-
-    def _judge_validation(self) -> None:
-        pace, batches = self._forecaster.pace(), self._log.finished.batches
-        if pace is not None and pace.validation_sec and self.session.exchange.rank == 0:
-            validation = bottleneck.Validation(
-                self._forecaster.validations, pace.validation_sec, self.evaluation.batches_sec
-            )
-            if finding := bottleneck.validation_heavy(validation, pace.batch_sec * batches, batches):
-                self.outcome.report(finding)
+        self._overheads.judge_validation(self.evaluation.batches_sec, final=False)
 
     def read(self, final: bool) -> Any:
         if final:
             self._log.clock.catch_up()
         else:
             self._log.clock.read_marks()
-        timed, compiled_steps = self._log.take_timed()
+        timed, held_up_steps = self._log.take_timed()
         if timed.flops and self._seeks_peak:
             self._seek_peak()
-        reading: dict[str, Any] = {"queued": self._log.take_queued(), "timed": timed, "compiled_steps": compiled_steps}
+        reading: dict[str, Any] = {"queued": self._log.take_queued(), "timed": timed, "held_up_steps": held_up_steps}
         reading |= {"peak_tflops": self._peak_tflops, "stretch": self._judge.read(timed, final)}
+        if self._buckets is not None:
+            reading["buckets"] = self._buckets.take()
         return reading | {"finished": self._log.finished} if final else reading
 
     def _seek_peak(self) -> None:
@@ -117,27 +121,30 @@ class Meter(Member):
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
         self._take_in(readings)
-        peaks_tflops = [reading["peak_tflops"] for reading in readings]
+        peaks_tflops = self._peaks_tflops = [reading["peak_tflops"] for reading in readings]
         if peaks_tflops[0] is not None and None in peaks_tflops and all(rank.flops for rank in self._whole_fit):
             self.say_once(f"the peak of rank {peaks_tflops.index(None)}'s device is not known, so MFU is left out.")
         figures: dict[str, float | None] = {**throughput.rates(self._recent, peaks_tflops)}
         if (figures.get("mfu") or 0) > _IMPOSSIBLE_MFU:
             self.say_once("MFU is over 100%, so the peak is too low, or flops_per_batch too high.")
         figures["global_batch_size"] = throughput.global_batch_size(self._queued)
+        if all("buckets" in reading for reading in readings):
+            figures |= self._bucket_rates.add([reading["buckets"] for reading in readings])
         if final:
             figures["eta_sec"] = 0.0 if self._log.timed.steps else None
             self._say_summary(readings, peaks_tflops)
-            self._judge_validation()
+            self._overheads.judge_validation(self.evaluation.batches_sec, final=True)
         elif forecast := self._forecaster.forecast():
             figures["eta_sec"] = forecast.seconds
         if finding := self._judge.judge([reading["stretch"] for reading in readings], peaks_tflops, final):
             self.outcome.report(finding)
+        self._overheads.judge_checkpoints_and_hooks(self._whole_fit, final=final)
         metrics = {f"throughput/{name}": value for name, value in figures.items() if value is not None}
         return metrics | {f"time/{name}": value for name, value in self._times(final).items()}
 
     def _take_in(self, readings: list[Any]) -> None:
-        # A rank that compiles holds up all the others, and only it knows in which step.
-        held_up = any(reading["compiled_steps"] != readings[0]["compiled_steps"] for reading in readings)
+        # A rank that compiles, or runs out of memory, holds up all the others, and only it knows in which step.
+        held_up = any(reading["held_up_steps"] != readings[0]["held_up_steps"] for reading in readings)
         for rank, reading in enumerate(readings):
             queued, timed = self._job_share(reading["queued"]), self._job_share(reading["timed"])
             if queued.steps:
@@ -165,7 +172,30 @@ class Meter(Member):
             speed_summary.rates(self._whole_fit, peaks_tflops),
             self.evaluation.summary,
             speed_summary.tokens([self._job_share(reading["finished"]) for reading in readings]),
-            speed_summary.time_split(self._log.clock.seconds, self._log.timed, self._log.finished.batches),
+            speed_summary.time_split(self._log.fit_parts_sec()),
+            self._bucket_rates.summary(),
         )
         for line in filter(None, lines):
-            self.say_once(line)
+            self.summarise(line)
+
+    def last_look(self) -> dict[str, float]:
+        self._forecaster.has_yet_to_speak = False
+        reading = self.read(final=True)
+        self._forecaster.forecast()
+        return self.conclude([reading], final=True)
+
+    def facts(self) -> dict[str, Any]:
+        if not (figures := throughput.rates(self._whole_fit, self._peaks_tflops)) or not self._log.timed.batches:
+            return {}
+        batch = {"global_batch_size": throughput.global_batch_size(self._whole_fit)}
+        precision = peak_choice.precision_of_run(self.trainer, self.session.accelerator, self._log.flops.precision)
+        fields: dict[str, Any] = figures | batch | self._bucket_rates.global_batch_sizes()
+        speed = Speed(**fields, peak_tflops=self._peak_tflops, precision=precision)
+        parts_sec = self._log.fit_parts_sec()
+        planned_sec = sum(parts_sec.values()) if self.session.has_finished else self._forecaster.whole_fit_sec
+        return {
+            "speed": speed,
+            "buckets": self._bucket_rates.speeds(),
+            "time_sec": parts_sec,
+            "planned_sec": planned_sec,
+        }

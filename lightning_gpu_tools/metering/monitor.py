@@ -6,16 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_gpu_tools.diagnosis import gpu_history, metric_keys
+from lightning_gpu_tools.diagnosis import gpu_history, host_pressure, metric_keys
 from lightning_gpu_tools.diagnosis.gpu_history import GPUHistory
 from lightning_gpu_tools.diagnosis.metric_keys import MOST_GPUS_LOGGED_APART, GPUFigures
 from lightning_gpu_tools.diagnosis.neighbours import RankOnGPU
 from lightning_gpu_tools.diagnosis.readings import Capacity, GPUReading, HostReading
+from lightning_gpu_tools.diagnosis.run_facts import HostUse
 from lightning_gpu_tools.figures import rounded
 from lightning_gpu_tools.finding import Finding
 from lightning_gpu_tools.metering.allocator_watch import AllocatorWatch
 from lightning_gpu_tools.metering.batch_counter import BatchCounter
 from lightning_gpu_tools.metering.node_watch import NodeWatch
+from lightning_gpu_tools.sizes import MiB
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.outcome import Outcome
 from lightning_gpu_tools.trainer.session import Member, Session
@@ -35,6 +37,8 @@ class Monitor(Member):
         self.glance: Callable[[], object] | None = None
         # On rank 0. Keyed by node, and by node and UUID.
         self._hosts: dict[int, HostReading] = {}
+        self._fullest_hosts: dict[int, HostUse] = {}
+        self._most_reserved_bytes = 0
         self._torch_bytes: dict[tuple[int, str], list[int]] = {}  # by rank, since the last sample
         self._repeated: dict[str, float] = {}
         self._histories: dict[tuple[int, str], GPUHistory] = {}
@@ -52,7 +56,7 @@ class Monitor(Member):
             self.glance = self.untraced(partial(self.attempt, self._allocator.glance))
         if not any(peer.gpu_uuid for peer in self.session.peers):
             reason = "this run uses no GPU" if accelerator.is_cpu else f"NVML can't read {accelerator.device}"
-            self.say_once(f"{reason}, so only the host's memory is logged.")
+            (self.summarise if accelerator.is_cpu else self.say_once)(f"{reason}, so only the host's memory is logged.")
         elif self.session.meter is None and not internals.step_fetches_own_batches(self.trainer):
             self._counter = BatchCounter(accelerator, lambda _: None)
         if self._node_watch:
@@ -86,6 +90,7 @@ class Monitor(Member):
         ranks_on: defaultdict[tuple[int, str], list[RankOnGPU]] = defaultdict(list)
         while self._torch_bytes:
             (rank, uuid), sizes = self._torch_bytes.popitem()
+            self._most_reserved_bytes = max(self._most_reserved_bytes, *sizes)
             ranks_on[self.session.peers[rank].node, uuid].append(RankOnGPU(self.session.peers[rank].pid, *sizes))
         for peer, reading in zip(self.session.peers, readings, strict=True):
             if reading.get("node"):
@@ -106,6 +111,15 @@ class Monitor(Member):
         self._repeated = {key: value for key, value in metrics.items() if key.endswith(_AT_EVERY_LOGGING_STEP)}
         return metrics | energy
 
+    def last_look(self) -> dict[str, float]:
+        return self.conclude([self.read(final=True)], final=True)
+
+    def facts(self) -> dict[str, Any]:
+        histories = list(self._histories.values())
+        labels = metric_keys.labels([(each.node, each.latest) for each in histories])
+        gpus, hosts = list(map(GPUHistory.whole_fit, histories, labels)), list(self._fullest_hosts.values())
+        return {"gpus": gpus, "hosts": hosts, "torch_reserved_mib": self._most_reserved_bytes / MiB or None}
+
     def _take_in(
         self, node: int, reading: dict[str, Any], ranks_on: dict[tuple[int, str], list[RankOnGPU]], final: bool
     ) -> None:
@@ -118,6 +132,7 @@ class Monitor(Member):
                 self.say_once("the driver doesn't tell each process's memory, so others_memory_mib is left out.")
         job_bytes, ram, shared = reading["host"]
         self._hosts[node] = HostReading(job_bytes, Capacity(*ram), shared and Capacity(*shared))
+        self._fullest_hosts[node] = host_pressure.fullest(node, self._hosts[node], self._fullest_hosts.get(node))
         for finding in findings:
             self.outcome.report(finding)
 
@@ -138,10 +153,10 @@ class Monitor(Member):
 
     def _say_summary(self, first_node_lines: list[str], energy: dict[str, float]) -> None:
         for line in first_node_lines:  # alone, to stay short on a cluster
-            self.say_once(line)
+            self.summarise(line)
         if total_wh := energy.get("energy/total_wh"):
             total = f"{rounded(total_wh / 1000)} kWh" if total_wh >= 1000 else f"{rounded(total_wh)} Wh"
             each = (
                 f", or {rounded(total_wh * _JOULES_IN_A_WATT_HOUR / self._samples)} J a sample" if self._samples else ""
             )
-            self.say_once(f"the {'GPUs' if len(self._histories) > 1 else 'GPU'} used {total}{each}.")
+            self.summarise(f"the {'GPUs' if len(self._histories) > 1 else 'GPU'} used {total}{each}.")

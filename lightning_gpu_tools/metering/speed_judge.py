@@ -95,4 +95,5 @@ class SpeedJudge:
         self._has_shown_room = True
         ram, shared = host_memory.ram_capacity(), host_memory.shared_memory_capacity()
         spare_bytes = host_pressure.spare_ram_bytes(ram), shared and host_pressure.spare_shared_bytes(shared)
-        return Room(len(pids), self._cores.usable_cores, idle_cores, *spare_bytes, worker_bytes)
+        busy_cores = self._cores.visible_cores - idle_cores
+        return Room(len(pids), self._cores.usable_cores, idle_cores, *spare_bytes, worker_bytes, busy_cores)

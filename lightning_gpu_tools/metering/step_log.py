@@ -5,6 +5,7 @@ from collections.abc import Callable
 from operator import sub
 from typing import Any, NamedTuple
 
+from lightning_gpu_tools.diagnosis import speed_summary
 from lightning_gpu_tools.diagnosis.flop_model import FlopModel
 from lightning_gpu_tools.diagnosis.phases import PARTS, WAITING, WORKING, Phase, total_sec
 from lightning_gpu_tools.diagnosis.throughput import Tally
@@ -28,8 +29,9 @@ _SHORT_STEP_SEC, _SPLIT_ONE_IN = 0.02, 13
 class _Step(NamedTuple):
     number: int
     batches: list[tuple[Counts, FlopModel | float]]
-    steady: bool  # neither warm-up, nor compilation, nor a count of FLOPs slowed it
-    compiled: bool
+    steady: bool  # no warm-up, compilation, count of FLOPs or lack of memory slowed it
+    held_up: bool  # the other ranks, by something that only this one may know of
+    upset: bool  # by a lack of memory
     most_idle_sec: dict[Phase, float]
 
 
@@ -40,6 +42,7 @@ class StepLog:
         steps: Those that the host has queued.
         finished: All that the device has finished.
         timed: Those of them that count for the rates.
+        upset: Those of them in which memory ran out.
     """
 
     def __init__(self, member: Member, counter: BatchCounter, flops_per_batch: FlopsPerBatch | None) -> None:
@@ -61,20 +64,21 @@ class StepLog:
         self.clock.subscribe(self._add_finished_steps)
         self.flops = FlopWatch(self._trainer, WARM_UP_STEPS, member.say_once)
         self._parts = StepParts(member, self.clock)
-        self.steps, self.finished, self.timed = 0, Tally(), Tally()
+        self.steps, self.finished, self.timed, self.upset = 0, Tally(), Tally(), Tally()
         # The batch and the step in progress.
         self._counts: Counts | None = None
         self._given_flops: float | None = None
         self._batches: list[tuple[Counts, FlopModel | float]] = []
-        self._counted, self._is_first_batch, self._trains = False, True, True
+        self._counted, self._is_upset, self._is_first_batch, self._trains = False, False, True, True
         self._splits = self._splits_all = True
         self._round_began_sec = time.perf_counter()
         self._global_step, self._graphs = self._trainer.global_step, compiled_graphs()
         # Since they were last taken.
         self._taken = (0, 0, 0)
-        self._newly_timed, self._compiled_steps = Tally(), list[int]()
+        self._newly_timed, self._held_up_steps = Tally(), list[int]()
 
-    def before_batch(self, batch: Any, batch_idx: int) -> None:
+    def before_batch(self, batch: Any, batch_idx: int) -> Counts | None:
+        """``None`` for a batch that trains nothing."""
         # Counted now, since the step may take the batch apart. It is added up later, since the step may not run.
         first_of_epoch, self._is_first_batch = batch_idx == 0 or self._is_first_batch, False
         if first_of_epoch:  # the loaders may have been reloaded
@@ -83,7 +87,7 @@ class StepLog:
             self._module_has_flops = hasattr(self._trainer.lightning_module, "flops_per_batch")
             self._trains = not internals.skips_backward(self._trainer)
         if not self._trains:
-            return
+            return None
         counts = self._counts = self._counter.count(batch) if self._sees_batches else Counts(samples=None)
         given = self._flops_per_batch
         if given is None and self._module_has_flops:
@@ -95,6 +99,7 @@ class StepLog:
             self._given_flops = float(given(batch) if callable(given) else given)
         self._parts.count = self.flops.count
         self._parts.active = self._splits or self._counted
+        return counts
 
     def after_batch(self) -> bool:
         """Whether it ended a step."""
@@ -103,6 +108,8 @@ class StepLog:
         if not self._trains:
             self.clock.read_marks()
             return False
+        if self._session.batch_was_upset:  # a count would hold half a step, or several attempts
+            self._is_upset, self.flops.count = True, None
         counts, self._counts = self._counts, None
         if counts is None:  # the batch was None, and got no before_batch
             self._batches.append((Counts(), 0.0))
@@ -121,6 +128,9 @@ class StepLog:
         """What a validation compiled has slowed no training step."""
         self._graphs = compiled_graphs()
 
+    def fit_parts_sec(self) -> dict[str, float]:
+        return speed_summary.fit_parts_sec(self.clock.seconds, self.timed, self.upset, self.finished.batches)
+
     def take_queued(self) -> Tally:
         """The steps and samples that the host has queued since the last call."""
         before, self._taken = self._taken, (self.steps, self._session.samples, self._session.uncounted_batches)
@@ -128,16 +138,18 @@ class StepLog:
         return Tally(steps, samples=None if uncounted_batches else samples)
 
     def take_timed(self) -> tuple[Tally, list[int]]:
-        """What was added to `timed` since the last call, and the numbers of the steps left out for compiling."""
-        taken = self._newly_timed, self._compiled_steps
-        self._newly_timed, self._compiled_steps = Tally(), []
+        """What was added to `timed` since the last call, and the numbers of the steps that held up other ranks."""
+        taken = self._newly_timed, self._held_up_steps
+        self._newly_timed, self._held_up_steps = Tally(), []
         return taken
 
     def _end_step(self) -> None:
         batches, graphs = self._batches, compiled_graphs()
         warm, compiled = self.steps >= WARM_UP_STEPS, graphs != self._graphs
-        steady = warm and not compiled and not self._counted
-        self.clock.end_step(_Step(self.steps, batches, steady, warm and compiled, self._parts.most_idle_sec))
+        upset, self._is_upset = self._is_upset, False
+        held_up = warm and (compiled or upset)
+        steady = warm and not held_up and not self._counted
+        self.clock.end_step(_Step(self.steps, batches, steady, held_up, upset, self._parts.most_idle_sec))
         self.steps += 1
         if self._counts_for_session:
             for counts, _ in batches:
@@ -149,7 +161,8 @@ class StepLog:
             self._splits, self._splits_all = True, self._round_began_sec - began_sec > _SPLIT_ONE_IN * _SHORT_STEP_SEC
 
     def _add_finished_steps(self, steps: list[TimedStep]) -> None:
-        self._compiled_steps += [step.number for step, _ in steps if step.compiled]
+        self._held_up_steps += [step.number for step, _ in steps if step.held_up]
+        self.upset = self.upset.plus(self._tally([each for each in steps if each[0].upset]))
         timed = self._tally([each for each in steps if each[0].steady])
         self.finished = self.finished.plus(timed).plus(self._tally([each for each in steps if not each[0].steady]))
         self.timed, self._newly_timed = self.timed.plus(timed), self._newly_timed.plus(timed)

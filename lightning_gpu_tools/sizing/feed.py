@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from lightning_gpu_tools.buckets.sampler import sampler_of
+from lightning_gpu_tools.buckets.trial_batches import TrialBucket
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.probing.snapshot import Attributes
 from lightning_gpu_tools.sizing.picker import Span
@@ -77,11 +79,13 @@ class Feed:
 
     def prepare(self, original: Attributes, batch_size: int) -> Loaders:
         """Measures the samples. What reading may change is added to ``original`` first."""
-        self._streams.keep([*self._trainer.lightning_module.modules(), self._trainer.datamodule])  # type: ignore[attr-defined]
         loaders = Loaders(self._trainer, self._stage)
         if any(map(one_shot.held_iterators, loaders.given)):
             loaders = self._with_streams_kept(loaders)
-        if self._stage not in ("fit", "validation") and any(map(drops_last, loaders.each)):
+        dropping = [
+            each for each in loaders.each if drops_last(each) and not (self._stage == "predict" and sampler_of(each))
+        ]
+        if dropping and self._stage not in ("fit", "validation"):
             raise GPUToolsError("A loader has drop_last=True, so another size would leave other samples out.")
         original.add(loaders.stateful_parts())
         title = _TITLES.get(self._stage, self._stage)
@@ -110,14 +114,17 @@ class Feed:
         # Evaluation reads its loaders one after another, so a small one doesn't hold the others back.
         return (min if loaders.are_joint or fewest > 1 else max)(self._capacities) // fewest
 
-    def fetch(self, batch_size: int) -> Batches:
+    def fetch(self, batch_size: int, bucket: TrialBucket | None = None) -> Batches:
         self._streams.rewind()
         loaders, fewest = Loaders(self._trainer, self._stage), stages.fewest_batches(self._trainer, self._stage)
         pairs = zip(map(length_of, loaders.each), self._capacities, strict=True)
-        if short := [capacity // fewest for length, capacity in pairs if capacity and (length or 0) < fewest]:
+        if bucket is None and (
+            short := [capacity // fewest for length, capacity in pairs if capacity and (length or 0) < fewest]
+        ):
             return Batches(loaders, [], None, data_allows=min(short))
         with self._unread(loaders):
-            each = [source.fetch(loader) for source, loader in zip(self.sources, loaders.each, strict=True)]
+            tried = (bucket, batch_size) if bucket else None
+            each = [source.fetch(loader, tried) for source, loader in zip(self.sources, loaders.each, strict=True)]
         for fetched, loader in zip(each, loaders.each, strict=True):
             if fetched.largest_full_batch is not None and fetched.largest_full_batch < batch_size == loader.batch_size:
                 return Batches(loaders, [], None, data_allows=fetched.largest_full_batch)

@@ -8,13 +8,15 @@ from typing import Any
 from lightning_gpu_tools import notices
 from lightning_gpu_tools.diagnosis.batch_result import BatchSizeResult
 from lightning_gpu_tools.diagnosis.memory_budget import fullest
+from lightning_gpu_tools.diagnosis.run_facts import Sizing
 from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
-from lightning_gpu_tools.hardware import host_memory
 from lightning_gpu_tools.hardware.device_memory import CardMemory, DeviceMemory, Peak, is_out_of_memory
 from lightning_gpu_tools.hardware.resident_memory import ResidentMemory
-from lightning_gpu_tools.sizes import format_bytes
+from lightning_gpu_tools.sizes import MiB, format_bytes
+from lightning_gpu_tools.sizing import bucket_setting
 from lightning_gpu_tools.sizing.fixed_memory import weight_bytes
 from lightning_gpu_tools.sizing.global_batch import GlobalBatch
+from lightning_gpu_tools.sizing.heap_trim import trim_before_passes
 from lightning_gpu_tools.sizing.ledger import Ledger, Taken, does_not_fit_error
 from lightning_gpu_tools.sizing.lockstep import OutOfStepError
 from lightning_gpu_tools.sizing.search_run import SearchRun
@@ -36,7 +38,6 @@ class Finder(Member):
         self._settings, self._begun = settings, False
         self._stage = stages.current_stage(self.trainer)
         self._global_batch: GlobalBatch | None = None
-        self._trims_heap = False
 
     @property
     def _results(self) -> dict[str, Any]:
@@ -70,14 +71,15 @@ class Finder(Member):
         """All ranks must try the same sizes, even if they were given different bounds."""
         own = self._settings
         by_rank = self.session.exchange.all_gather(
-            [own.min_batch_size, own.max_batch_size, own.objective, own.global_batch_size]
+            [own.min_batch_size, own.max_batch_size, own.objective, own.global_batch_size, own.even_out_buckets]
         )
-        lowest, largest, objectives, global_sizes = zip(*by_rank, strict=True)
+        lowest, largest, objectives, global_sizes, evens_out = zip(*by_rank, strict=True)
         self._settings = own._replace(
             min_batch_size=max(lowest),
             max_batch_size=min(filter(None, largest), default=None),
             objective=objectives[0],
             global_batch_size=global_sizes[0],
+            even_out_buckets=evens_out[0],
         )
 
     def _memory(self) -> DeviceMemory | None:
@@ -115,13 +117,16 @@ class Finder(Member):
             self._keep_size(str(error))
 
     def _set_for_fit(self) -> None:
-        setting = self._setting()
         if "users_size" in self.outcome.values:  # an evaluation has left its own
-            setting.set_on_modules(self.outcome.values.pop("users_size"))
+            self._setting().set_on_modules(self.outcome.values.pop("users_size"))
         result = BatchSizeResult.from_dict(self._results["fit"]) if "fit" in self._results else None
         if result:
-            self.say_once(f"training goes on at batch size {result.batch_size}, with no new search.")
-            self._warn_of_what_has_no_effect(result)
+            sizes = (
+                "with the buckets' stored sizes, and" if result.buckets else f"at batch size {result.batch_size}, with"
+            )
+            self.say_once(f"training goes on {sizes} no new search.")
+            for size, peak_bytes in _sizes_and_peak_bytes(result):
+                self._warn_of_conflicts(size, peak_bytes)
         elif self.trainer.ckpt_path is not None:
             self.say_once("the checkpoint was made without a search, so the batch size stays as it is.")
         else:
@@ -131,17 +136,15 @@ class Finder(Member):
                 self._warn("without a search, global_batch_size is not applied.")
             return
         self._keep(self._with_accumulation_set(result))
-        setting.apply(result.batch_size)
-        self._trims_heap = self.session.accelerator.is_cpu and result.limited_by in ("device-memory", "host-memory")
+        self._apply(result)
         if stages.drop_training_loader(self.trainer):
             notices.warn(
                 f"{self.name}: the training loader was built before the batch size was set, and is built again. "
                 "If you read estimated_stepping_batches that early, it is stale: read it in configure_optimizers."
             )
 
-    def _warn_of_what_has_no_effect(self, stored: BatchSizeResult) -> None:
-        settings, size = self._settings, stored.batch_size
-        peak_bytes = next((each.peak_bytes for each in stored.trials if each.batch_size == size), None) or 0
+    def _warn_of_conflicts(self, size: int, peak_bytes: int) -> None:
+        settings = self._settings
         most_bytes = settings.ceiling.size_bytes or math.inf
         if (memory := self._memory()) is not None:  # it may be a smaller card now
             most_bytes = min(most_bytes, (settings.ceiling.share or 1) * memory.capacity().total_bytes)
@@ -172,12 +175,30 @@ class Finder(Member):
         if (result := self._search()) is None:
             return
         self._keep(result)
-        setting = self._setting()
-        if "fit" in self._results:  # the training size stays what later checkpoints and fits see
-            self.cleanup.callback(setting.set_on_modules, setting.read())
-        elif isinstance(users_size := setting.read(), int):
-            self.outcome.values.setdefault("users_size", users_size)
-        setting.apply(result.batch_size)
+        if not result.buckets:
+            setting = self._setting()
+            if "fit" in self._results:  # the training size stays what later checkpoints and fits see
+                self.cleanup.callback(setting.set_on_modules, setting.read())
+            elif isinstance(users_size := setting.read(), int):
+                self.outcome.values.setdefault("users_size", users_size)
+        self._apply(result)
+
+    def _apply(self, result: BatchSizeResult) -> None:
+        if result.buckets:
+            sizes = {each.name: each.batch_size for each in result.buckets}
+            bucket_setting.apply_to_every_loader(self.cleanup, self.trainer, self._stage, sizes)
+        else:
+            self._setting().apply(result.batch_size)
+        if self._heap_is_short_of_room(result):
+            trim_before_passes(self.cleanup, self.trainer)
+
+    def _heap_is_short_of_room(self, result: BatchSizeResult) -> bool:
+        if not isinstance(memory := self._memory(), ResidentMemory):
+            return False
+        if result.limited_by in ("device-memory", "host-memory"):
+            return True
+        peak_bytes = max(each for _, each in _sizes_and_peak_bytes(result))
+        return Ledger(self, self._settings, memory).heap_is_short_of_room(peak_bytes)
 
     def _search(self) -> BatchSizeResult | None:
         if self.trainer.fast_dev_run or stages.batch_limit(self.trainer, self._stage) == 0:  # type: ignore[attr-defined]
@@ -205,10 +226,20 @@ class Finder(Member):
         if self.trainer.is_global_zero:
             notices.warn(f"{self.name}: {text}")
 
-    def before_batch(self, batch: Any, batch_idx: int) -> None:
-        # Left alone, malloc's heap keeps more and more of what steps have freed. A trial saw only a few steps of that.
-        if self._trims_heap:
-            host_memory.return_freed_memory()
-
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
         return {"batch_size/chosen": self._results["fit"]["batch_size"]} if "fit" in self._results else {}
+
+    def facts(self) -> dict[str, Any]:
+        if "fit" not in self._results:
+            return {}
+        result, ceiling = BatchSizeResult.from_dict(self._results["fit"]), self._settings.ceiling
+        ceiling_mib = ceiling.size_bytes and ceiling.size_bytes / MiB
+        return {"sizing": Sizing(result.batch_size, result.limited_by, list(result.trials), ceiling.share, ceiling_mib)}
+
+
+def _sizes_and_peak_bytes(result: BatchSizeResult) -> list[tuple[int, int]]:
+    """Of each bucket, or of the one chosen size."""
+    if result.buckets:
+        return [(each.batch_size, each.peak_bytes) for each in result.buckets]
+    trial = next((each for each in result.trials if each.batch_size == result.batch_size), None)
+    return [(result.batch_size, (trial and trial.peak_bytes) or 0)]

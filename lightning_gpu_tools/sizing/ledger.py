@@ -69,6 +69,15 @@ class Ledger:
         """What the allocator may hold under the ceiling, with no other rank on the device."""
         return self._held_bytes + min(gauge.room_bytes for gauge in self.device_gauges([self._idle]))
 
+    def heap_is_short_of_room(self, peak_bytes: int) -> bool:
+        """Whether a CPU's heap would pass a ceiling if, on every rank, it kept as much again as such a step takes."""
+        if not self._on_cpu:
+            return False
+        share, ceiling_bytes = astuple(self._settings.host_ceiling)
+        on_host = self._idle._replace(ceiling_share=share, ceiling_bytes=ceiling_bytes)
+        room_bytes = min(gauge.room_bytes for each in (self._idle, on_host) for gauge in self.device_gauges([each]))
+        return 2 * (peak_bytes - self._held_bytes) * len(self._member.session.node_peers) > room_bytes
+
     def usages(self, taken: Taken) -> list[Usage | None]:
         """Of the device, of RAM and of shared memory."""
         device = self.device_usage(taken)
@@ -100,7 +109,8 @@ class Ledger:
             late["callback"] = sum(each.device_bytes(taken.batch_bytes, taken.accumulation) for each in session.members)
         growth_bytes = parts["activation"]
         if self._on_cpu:
-            drift, margin_bytes = memory_budget.HEAP_DRIFT, int(memory_budget.HEAP_DRIFT * growth_bytes)
+            drift = memory_budget.HEAP_DRIFT
+            margin_bytes = int(drift * growth_bytes) + memory.noise_bytes
         else:
             drift = memory_budget.CARD_DRIFT
             margin_bytes = memory_budget.card_margin_bytes(growth_bytes, self._idle.total_bytes, session.exchange.size)
@@ -139,10 +149,12 @@ class Ledger:
         return Usage(self._node, capacity.total_bytes, free_bytes, 0, 0, parts, Demand(parts), _SHARED_MEMORY_SHARE)
 
 
-def does_not_fit_error(member: Member, batch_size: int, gauge: Gauge, *, ran_out: bool) -> BatchDoesNotFitError:
+def does_not_fit_error(
+    member: Member, batch_size: int, gauge: Gauge, *, ran_out: bool, bucket: str | None = None
+) -> BatchDoesNotFitError:
     """Its finding is reported too."""
     full_precision = str(member.trainer.precision).startswith("32")
-    finding = does_not_fit(batch_size, gauge, ran_out=ran_out, full_precision=full_precision)
+    finding = does_not_fit(batch_size, gauge, ran_out=ran_out, full_precision=full_precision, bucket=bucket)
     member.outcome.report(finding)
     return BatchDoesNotFitError(finding)
 

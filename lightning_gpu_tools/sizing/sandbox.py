@@ -8,9 +8,12 @@ from typing import IO, NamedTuple
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_gpu_tools.buckets.sampler import BucketBatchSampler
+from lightning_gpu_tools.buckets.trial_batches import TrialBucket
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.probing.backstage import Backstage
 from lightning_gpu_tools.probing.snapshot import Attributes
+from lightning_gpu_tools.sizing.bucket_setting import samplers_in
 from lightning_gpu_tools.sizing.feed import Batches, Feed
 from lightning_gpu_tools.sizing.settings import Settings
 from lightning_gpu_tools.sizing.source import Source
@@ -40,7 +43,11 @@ class DataBounds(NamedTuple):
 
 
 class Sandbox:
-    """When ``stack`` closes, model, data, Trainer and random streams are as they were."""
+    """When ``stack`` closes, model, data, Trainer and random streams are as they were.
+
+    Attributes:
+        buckets: The sampler whose sizes are sought, in place of one batch size.
+    """
 
     def __init__(
         self,
@@ -48,10 +55,9 @@ class Sandbox:
         member: Member,
         settings: Settings,
         stage: stages.Stage,
-        setting: BatchSizeSetting,
         accumulation: Callable[[int], int],
     ) -> None:
-        self._trainer, self._stage, self._setting, self._accumulation = member.trainer, stage, setting, accumulation
+        self._trainer, self._stage, self._accumulation = member.trainer, stage, accumulation
         if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
             raise GPUToolsError("The model has lazy parameters. Run one forward pass first, to give them shapes.")
         if internals.step_fetches_own_batches(self._trainer, step := stages.step_name(stage)):
@@ -69,6 +75,29 @@ class Sandbox:
         self.steps = Steps(member, stage, self._backstage.rehearsal)
         self._feed = Feed(member, settings, stage, streams, accumulation)
         self._validation_feed = Feed(member, settings, "validation", streams, accumulation)
+        streams.keep([*self._trainer.lightning_module.modules(), *owners])
+        self.buckets = self._bucket_sampler()
+        self._bucket: TrialBucket | None = None
+        streams.rewind()
+        name = settings.batch_arg_name
+        self._setting = BatchSizeSetting(self._trainer, stage, name) if self.buckets is None else None
+
+    def _bucket_sampler(self) -> BucketBatchSampler | None:
+        try:
+            given = stages.requested_loaders(self._trainer, self._stage)
+        except Exception:  # it may need a batch size first. If not, it fails again
+            return None
+        if not (samplers := samplers_in(given)):
+            return None
+        if len(samplers) > 1:
+            raise GPUToolsError(f"The finder can size the buckets of one loader, and {len(samplers)} have buckets.")
+        # One for all trials, since a sampler may take seconds to build.
+        around(self._stack, stages.loader_source(self._trainer, self._stage), "dataloader", lambda _: given)
+        return samplers[0]
+
+    def try_bucket(self, bucket: TrialBucket) -> None:
+        """In the trials that follow."""
+        self._bucket = bucket
 
     @property
     def sources(self) -> list[Source]:
@@ -78,7 +107,8 @@ class Sandbox:
     def prepare(self, batch_size: int) -> DataBounds:
         """Measure the samples, and make the optimizers of the trials."""
         trainer, original = self._trainer, self._backstage.attributes
-        self._setting.apply(batch_size)
+        if self._setting is not None:
+            self._setting.apply(batch_size)
         loaders = self._feed.prepare(original, batch_size)
         if self.steps.validates:
             self._validation_feed.prepare(original, batch_size)
@@ -101,7 +131,8 @@ class Sandbox:
     @contextmanager
     def trial(self, batch_size: int) -> Iterator[None]:
         """Each trial starts as the run will: with the first weights, and with no optimizer state."""
-        self._setting.apply(batch_size)
+        if self._setting is not None:
+            self._setting.apply(batch_size)
         self._trainer.accumulate_grad_batches = self._accumulation(batch_size)
         try:
             yield
@@ -112,7 +143,7 @@ class Sandbox:
 
     def fetch(self, batch_size: int) -> tuple[Batches, Batches | None]:
         """The stage's own batches, and those of a fit's validation."""
-        batches = self._feed.fetch(batch_size)
+        batches = self._feed.fetch(batch_size, self._bucket)
         if not (all if batches.loaders.are_joint else any)(each.heavy for each in batches.each) and batches.each:
             raise GPUToolsError("The loader gives no batch, so there is no batch size to find.")
         return batches, self._validation_feed.fetch(batch_size) if self.steps.validates else None

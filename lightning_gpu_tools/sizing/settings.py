@@ -20,3 +20,4 @@ class Settings(NamedTuple):
     batch_arg_name: str
     sample_sizes: SampleSizes | None
     scan_sec: float
+    even_out_buckets: bool

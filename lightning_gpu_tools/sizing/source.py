@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_gpu_tools.buckets.sampler import BucketBatchSampler, sampler_of
+from lightning_gpu_tools.buckets.trial_batches import TrialBucket, used_buckets
 from lightning_gpu_tools.diagnosis.batch_loads import Loads
 from lightning_gpu_tools.diagnosis.loader_cost import LoaderCost, pinned_bytes
 from lightning_gpu_tools.figures import format_count
@@ -19,7 +21,7 @@ from lightning_gpu_tools.sizing.picker import Picked, Picker, Span, first_indice
 from lightning_gpu_tools.sizing.settings import Settings
 from lightning_gpu_tools.sizing.stream_reading import StreamReading, worker_peak_bytes
 from lightning_gpu_tools.trainer import loaders
-from lightning_gpu_tools.trainer.batch_tensors import named_tensors
+from lightning_gpu_tools.trainer.batch_tensors import loose_tensors, named_tensors
 from lightning_gpu_tools.trainer.batches import count_samples, tensor_bytes
 from lightning_gpu_tools.trainer.one_shot import held_iterators
 from lightning_gpu_tools.trainer.session import Member
@@ -58,8 +60,12 @@ class Source:
 
     def measure(self, loader: Any, *, sizes_are_its_own: bool) -> None:
         samples = loaders.length_of(loader.dataset) if loaders.is_indexed(loader) else None
-        if not samples or held_iterators(loaders.for_trials(loader, sampler=None, batch_sampler=None)):
-            return  # an index doesn't say which sample a generator gives
+        if (
+            not samples
+            or sampler_of(loader) is not None
+            or held_iterators(loaders.for_trials(loader, sampler=None, batch_sampler=None))
+        ):
+            return  # a sampler knows its buckets, and an index doesn't say which sample a generator gives
         if not all(isinstance(each, Integral) for each in first_indices(loader)):
             return
         sizes, measured = self._settings.sample_sizes, None
@@ -94,13 +100,18 @@ class Source:
     def loads(self) -> Loads:
         return Loads(self._picker.loads if self._picker else None)
 
-    def fetch(self, loader: Any) -> Fetched:
-        return self._fetch_by_index(loader) if loaders.is_indexed(loader) else self._read_stream(loader)
-
-    def _fetch_by_index(self, loader: Any) -> Fetched:
+    def fetch(self, loader: Any, tried: tuple[TrialBucket, int] | None = None) -> Fetched:
+        """``tried`` is the bucket whose size is sought, and that size."""
+        if (sampler := sampler_of(loader)) is not None:
+            return self._fetch_picked(loader, _of_buckets(sampler, tried), may_end=False)
+        if not loaders.is_indexed(loader):
+            return self._read_stream(loader)
         if self._measured and self._measured.samples != loaders.length_of(loader.dataset):
             self.measure(loader, sizes_are_its_own=False)  # the dataset depends on the batch size
         picked = self._picker.pick(loader) if self._picker else Picked([], first_indices(loader))
+        return self._fetch_picked(loader, picked, may_end=loaders.epoch_samples(loader) is None)
+
+    def _fetch_picked(self, loader: Any, picked: Picked, *, may_end: bool) -> Fetched:
         if not len(picked.ordinary):
             return Fetched([], None, 0, self._cost(loader, [], 0.0, None))
         self._refuse_what_would_exhaust_ram(len(picked.ordinary))
@@ -114,7 +125,7 @@ class Source:
         ordinary = next(reader)
         load_sec = time.perf_counter() - started_sec
         heavy = heavy or [ordinary]
-        ended = loaders.epoch_samples(loader) is None and len(list(islice(loader.batch_sampler, 2))) < 2
+        ended = may_end and len(list(islice(loader.batch_sampler, 2))) < 2
         return Fetched(heavy, ordinary, len(picked.ordinary), self._cost(loader, heavy, load_sec, reader), ended)
 
     def _refuse_what_would_exhaust_ram(self, batch_size: int) -> None:
@@ -161,7 +172,21 @@ class Source:
             _beside_its_batch(worker_peak_bytes(reader), tensor_bytes(batch)),
             load_sec,
             loaders.length_of(loader),
+            loose_tensors(batch),
         )
+
+
+def _of_buckets(sampler: BucketBatchSampler, tried: tuple[TrialBucket, int] | None) -> Picked:
+    """A sampler whose sizes stay, as a validation's do, is tried with its largest samples and its fullest batch."""
+    if tried is not None:
+        return Picked([tried[0].heaviest(tried[1])], tried[0].ordinary(tried[1]))
+    if not (
+        sized := [(each, min(each.entry.batch_size or 1, math.ceil(each.samples))) for each in used_buckets(sampler)]
+    ):
+        return Picked([], [])
+    fullest = max(sized, key=lambda pair: pair[0].entry.volume * pair[1])
+    heavy: list[Sequence[int]] = [bucket.heaviest(size) for bucket, size in dict.fromkeys((sized[-1], fullest))]
+    return Picked(heavy, heavy[0])
 
 
 def _beside_its_batch(worker_bytes: int | None, batch_bytes: int) -> int | None:

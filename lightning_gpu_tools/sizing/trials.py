@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from lightning_gpu_tools.hardware.processor import CoreWatch
 from lightning_gpu_tools.sizes import MiB
 from lightning_gpu_tools.sizing.feed import Batches, samples_in
 from lightning_gpu_tools.sizing.fixed_memory import fixed_bytes, trained_bytes
+from lightning_gpu_tools.sizing.heap_trim import trim_before_passes
 from lightning_gpu_tools.sizing.ledger import Ledger, Taken
 from lightning_gpu_tools.sizing.lockstep import together
 from lightning_gpu_tools.sizing.sandbox import Sandbox
@@ -69,6 +70,7 @@ class TrialOutcome(NamedTuple):
     trial: Trial
     measurement: Measurement
     fill: Fill
+    batch_sec: float  # of the slowest rank; 0 if it ran out of memory
 
 
 class Trials:
@@ -79,7 +81,7 @@ class Trials:
         self._cores = CoreWatch(peer.pid for peer in peers).usable_cores / len(peers)
         self._longest_trial_sec = 0.0
         self._batches: tuple[Batches, Batches | None] | None = None
-        self._fetch_peak = Peak()
+        self._fetch_peak = self._steps_peak = Peak()
         self._exchange_sec = self._time_gradient_exchange()
         memory.release()
         self._exchange.all_gather(None)
@@ -88,7 +90,8 @@ class Trials:
     def run(self, batch_size: int) -> TrialOutcome | TooFewBatches:
         started_sec, own_pace = time.monotonic(), None
         try:
-            with self._sandbox.trial(batch_size):
+            with self._sandbox.trial(batch_size), ExitStack() as trimming:
+                trim_before_passes(trimming, self._session.trainer, when=self._heap_is_short_of_room)
                 fetches = [_Fetch(*each) for each in self._together(partial(self._fetch, batch_size), batch_size)]
                 if bounds := [each.data_allows for each in fetches if each.data_allows is not None]:
                     return TooFewBatches(min(bounds))
@@ -102,6 +105,9 @@ class Trials:
         self._longest_trial_sec = max(self._longest_trial_sec, time.monotonic() - started_sec)
         paces = [Pace(*each) for each in self._exchange.all_gather(own_pace) if each]
         return self._outcome(batch_size, fetches, max(paces, default=None))
+
+    def _heap_is_short_of_room(self) -> bool:
+        return self._ledger.heap_is_short_of_room(self._steps_peak.peak_bytes)
 
     def _together(self, action: Callable[[], _Fetch | _Run], batch_size: int) -> list[Any]:
         return together(
@@ -150,6 +156,7 @@ class Trials:
                     steps.run(*self._batches, rounds, lambda _: None)
                 memory.release()
             with memory.watch_peak() as peak, memory.capped(cap_bytes):
+                self._steps_peak = peak
                 self._first_timing = steps.run(*self._batches, rounds, peak.end_stretch)
         except Exception as error:
             if not steps.is_too_large(error):
@@ -199,7 +206,7 @@ class Trials:
         counts = [each.counted_samples for each in fetches]
         counted = None if None in counts else min(count or 0 for count in counts)
         fill = Fill(batch_size, counted, fetches[0].declared_samples, any(each.data_ended for each in fetches))
-        return TrialOutcome(trial, measurement, fill)
+        return TrialOutcome(trial, measurement, fill, slowest.batch_sec if slowest else 0.0)
 
     def _time_gradient_exchange(self) -> float:
         """It also has NCCL take its buffers now, which it would put off until the first backward pass."""

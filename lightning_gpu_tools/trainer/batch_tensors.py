@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gpu_tools.trainer.batches import DEEPEST, is_graph, named_parts
+from lightning_gpu_tools.trainer.batches import DEEPEST, count_samples, is_graph, named_parts
 
 
 def named_tensors(value: Any, path: str = "batch", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -24,6 +24,14 @@ def named_tensors(value: Any, path: str = "batch", depth: int = 0) -> Iterator[t
 
 def float_tensors(value: Any) -> Iterator[Tensor]:
     return (each for _, each in named_tensors(value) if each.is_floating_point() or each.is_complex())
+
+
+def loose_tensors(batch: Any) -> int:
+    """How many its samples held before they were collated."""
+    tensors, samples = [each for _, each in named_tensors(batch)], count_samples(batch).samples or 0
+    if len(tensors) >= samples:  # a list of samples, whose lengths may equal their number by chance
+        return len(tensors)
+    return sum(samples if each.ndim and each.size(0) == samples else 1 for each in tensors)
 
 
 def rebuilt(batch: Any, change: Callable[[Tensor], Tensor], depth: int = 0) -> Any:

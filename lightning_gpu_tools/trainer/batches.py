@@ -42,7 +42,7 @@ def count_samples(batch: Any, *, may_be_zipped: bool = True) -> SampleCount:
         return SampleCount(len(offsets) - 1)
     if isinstance(input_ids := _field(batch, "input_ids"), Tensor) and input_ids.ndim > 1:
         return SampleCount(input_ids.size(0))
-    if may_be_zipped and _is_zipped(batch):
+    if may_be_zipped and is_zipped(batch):
         return SampleCount(len(batch[0]))
     lengths = list(_lengths(batch, 0))
     if not lengths:
@@ -99,7 +99,7 @@ def _add_shapes(part: Any, found: list[tuple[int, ...]], depth: int) -> None:
             _add_shapes(inner, found, depth + 1)
 
 
-def _is_zipped(batch: Any) -> bool:
+def is_zipped(batch: Any) -> bool:
     """``zip(*samples)``, as detection models collate images of different sizes: tuples, or lists beside dicts."""
     if not isinstance(batch, tuple | list) or not batch or type(batch[0]) not in (tuple, list) or not batch[0]:
         return False

@@ -1,10 +1,12 @@
 """What the package reads from Lightning's private attributes, and where it cuts into Lightning's loops.
 
-`stages` reaches the loaders, `rehearsal` and `empty_fit` drive the loops, and `logged_values` reads what ``self.log``
-keeps. No other module touches anything private to Lightning.
+`stages` and `feeding` reach the loaders; `rehearsal`, `closures` and `empty_fit` drive the loops; `logged_values` and
+`held_logs` reach what ``self.log`` keeps; `sigterm` reaches the handling of signals. No other module touches anything
+private to Lightning.
 """
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -29,6 +31,32 @@ def has_waiting_parent(trainer: Trainer) -> bool:
     return trainer.local_rank == 0 and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher", "_XLALauncher")
 
 
+def spawns_ranks(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def on_error_in_child(cleanup: ExitStack, trainer: Trainer, action: Callable[[BaseException], object]) -> None:
+    """Under ``ddp_spawn`` and ``ddp_fork``, Lightning calls ``on_exception`` in the parent alone."""
+
+    def run(proceed: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return proceed(*args)
+        except BaseException as error:
+            if isinstance(error, Exception) or trainer.received_sigterm:  # which may have ended the parent too
+                action(error)
+            raise
+
+    if spawns_ranks(trainer):
+        around(cleanup, trainer.strategy, "setup", run)
+        around(cleanup, trainer, "_run_stage", run)
+
+
+def sigterm_exception(trainer: Trainer) -> BaseException:
+    """Of the package that this Trainer is from."""
+    kind: type[BaseException] = sys.modules[type(trainer.fit_loop).__module__].SIGTERMException
+    return kind()
+
+
 def steps_logged(trainer: Trainer) -> int:
     """The axis of ``self.log``, which is not ``global_step``. It moves on after the hooks of the step have run."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -49,9 +77,44 @@ def may_be_last_step(trainer: Trainer) -> bool:
     return trainer.is_last_batch or trainer.should_stop or trainer.fit_loop.epoch_loop._is_training_done
 
 
+def was_last_batch(trainer: Trainer) -> bool:
+    """Of an epoch, by its data or by ``limit_train_batches``."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def is_in_batch(trainer: Trainer) -> bool:
+    """Between its fetch and the end of its hooks."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.ready > progress.completed
+
+
+def batches_begun(trainer: Trainer) -> tuple[int, int]:
+    """Of training and of validation. They count those of Lightning's tuners too, which no callback sees."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.batch_progress.total.ready, loop.val_loop.batch_progress.total.ready
+
+
+def nodes_asked_for(trainer: Trainer) -> int:
+    """``trainer.num_nodes`` is the strategy's, and 1 under one that can't use several."""
+    return max(trainer.num_nodes, trainer._accelerator_connector._num_nodes_flag)
+
+
+def injects_sampler(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector.use_distributed_sampler
+
+
+def averages_weights_now_and_then(trainer: Trainer) -> bool:
+    return is_a(getattr(trainer.strategy, "_ddp_comm_state", None), "PostLocalSGDState")
+
+
 def skips_backward(trainer: Trainer) -> bool:
     """In the epoch that StochasticWeightAveraging adds, to update BatchNorm."""
     return trainer.fit_loop._skip_backward
+
+
+def shows_callbacks(trainer: Any) -> bool:
+    """Lightning's tuners and this package's trials run their batches without them."""
+    return any(is_a(each, "SessionCallback") for each in trainer.callbacks)
 
 
 def profiles_operators(trainer: Any) -> bool:
@@ -187,6 +250,11 @@ def before_checkpoint(cleanup: ExitStack, trainer: Trainer, action: Action) -> N
 def after_training_batches(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
     """Call ``action`` before the first hook of a training epoch's end."""
     intercept(cleanup, trainer.fit_loop.epoch_loop, "run", after=action)
+
+
+def before_training_ends(cleanup: ExitStack, trainer: Trainer, action: Action) -> None:
+    """Call ``action`` before the first ``on_train_end``, which may export or convert the model on one rank."""
+    intercept(cleanup, trainer.fit_loop, "on_run_end", before=action)
 
 
 def around_evaluation_batches(cleanup: ExitStack, trainer: Trainer, before: Action, after: Action) -> None:

@@ -1,8 +1,11 @@
 """A run's loaders as the user's code builds them, and copies of them that read only what is asked for."""
 
 import copy
+import time
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from multiprocessing import connection
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -13,6 +16,7 @@ from lightning_gpu_tools.diagnosis.readings import LoaderSettings
 from lightning_gpu_tools.trainer import batches, internals, stages
 
 _MOST_TRANSFORMS = 100
+_EXIT_PATIENCE_SEC = 1.0
 
 
 class Loaders:
@@ -25,7 +29,7 @@ class Loaders:
     def __init__(self, trainer: Trainer, stage: stages.Stage) -> None:
         given = stages.requested_loaders(trainer, stage)
         self.are_joint = stage == "fit" or stages.joins_its_loaders(given)
-        self.combined = CombinedLoader(given.iterables if internals.is_a(given, "CombinedLoader") else given)
+        self.combined = _combined(given)
         self.given: list[Any] = list(self.combined.flattened)
         self.each = [as_plain(stages.as_on_this_rank(trainer, loader, stage)) for loader in self.given]
 
@@ -47,6 +51,15 @@ class Loaders:
         nest = CombinedLoader(self.combined.iterables)
         nest.flattened = one_batch_of_each
         return nest.iterables
+
+
+def _combined(given: Any) -> CombinedLoader:
+    return CombinedLoader(given.iterables if internals.is_a(given, "CombinedLoader") else given)
+
+
+def flattened(given: Any) -> list[Any]:
+    """The loaders in what a ``train_dataloader`` or the like returns."""
+    return list(_combined(given).flattened)
 
 
 def settings(loaders: list[Any], batch: Any) -> LoaderSettings | None:
@@ -131,6 +144,17 @@ def for_trials(loader: Any, *, most_workers: int = 1, **attributes: Any) -> Any:
 
 def worker_pids(iterator: Any) -> list[int]:
     return [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
+def exit_codes_behind(error: BaseException) -> dict[int, int]:
+    """Of the workers that have ended, by pid, if the error came from waiting for a loader's batch."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_try_get_data")
+    workers = [worker for frame in frames for worker in getattr(frame.f_locals.get("self"), "_workers", ())]
+    if workers:
+        with suppress(RuntimeError):  # torch's handler raises wherever this thread is when a worker ends
+            connection.wait([worker.sentinel for worker in workers], _EXIT_PATIENCE_SEC)
+            time.sleep(0.05)
+    return {worker.pid: worker.exitcode for worker in workers if worker.exitcode}
 
 
 def _changed(loader: Any, **attributes: Any) -> Any:

@@ -10,7 +10,28 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 from lightning_gpu_tools.errors import GPUToolsError
 from lightning_gpu_tools.trainer.loaders import with_inner_datasets
 
-_Tee: Any = type(itertools.tee(())[0])
+
+class _Tee(Iterator[Any]):
+    """It can be pickled for a loader worker if its source can. From Python 3.14, ``itertools.tee`` never can."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source, self._position, self._furthest = source, 0, [0]  # of all its copies
+        self._items = itertools.tee(source, 1)[0]
+
+    def __next__(self) -> Any:
+        item = next(self._items)
+        self._position += 1
+        self._furthest[0] = max(self._furthest[0], self._position)
+        return item
+
+    def __copy__(self) -> "_Tee":
+        twin = object.__new__(_Tee)
+        vars(twin).update(vars(self), _items=copy.copy(self._items))
+        return twin
+
+    def __reduce__(self) -> Any:
+        read_by_others = list(itertools.islice(copy.copy(self._items), self._furthest[0] - self._position))
+        return itertools.chain, (read_by_others, self._source)
 
 
 class OneShotStreams:
@@ -25,7 +46,7 @@ class OneShotStreams:
             for name, value in list(attributes.items()):
                 if _is_plain_iterator(value) and (id(attributes), name) not in self._places:
                     if id(value) not in self._tees:
-                        self._tees[id(value)] = itertools.tee(value, 1)[0]
+                        self._tees[id(value)] = _Tee(value)
                     self._places[id(attributes), name] = attributes, self._tees[id(value)]
         self.rewind()
 
@@ -80,4 +101,5 @@ def refuse_what_cannot_be_rewound(loader: Any, rebuilt: Any) -> None:
 
 def _is_plain_iterator(value: Any) -> bool:
     """One that has nothing but ``next``, unlike a file, so that a tee can stand in for it."""
-    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools", DataLoader.__module__)
+    plain_modules = ("builtins", "itertools", DataLoader.__module__, __name__)
+    return isinstance(value, Iterator) and type(value).__module__ in plain_modules

@@ -5,6 +5,7 @@ import os
 import tempfile
 import uuid
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing.context import get_spawning_popen
@@ -21,6 +22,8 @@ class Outcome:
     No hook runs in the parent of ``ddp_spawn``, and Lightning brings no callback state back to it. So the child
     leaves a file, under a name that only it and its parent know, and the parent picks that up when it is asked.
     """
+
+    listener: Callable[[Finding], None] | None = None  # during a run
 
     def __init__(self) -> None:
         self._findings: list[Finding] = []
@@ -47,13 +50,33 @@ class Outcome:
         if afresh:
             self._findings = []
 
-    def report(self, finding: Finding, *, quietly: bool = False) -> None:
-        """Keep and announce a finding, unless its condition is known already."""
-        if all(_condition(finding) != _condition(known) for known in self._findings):
-            self._findings.append(finding)
-            self.write_home()  # now, since the launcher kills every rank when one fails
-            if self._speaks and not quietly:
-                notices.announce(finding)
+    def report(self, finding: Finding, *, quietly: bool = False) -> bool:
+        """Keep and announce a finding, unless its condition is known already. Returns whether it was new."""
+        if _condition(finding) in map(_condition, self._findings):
+            return False
+        self._findings.append(finding)
+        self.write_home()  # now, since the launcher kills every rank when one fails
+        if (listener := self.listener) is not None:
+            listener(finding)
+        if self._speaks and not quietly:
+            notices.announce(finding)
+        return True
+
+    def restate(self, findings: list[Finding]) -> None:
+        """Put these in the place of all, without a word."""
+        self._findings = findings
+        self.write_home()
+
+    def hush(self) -> None:
+        """Announce no more in this run."""
+        self._speaks = False
+
+    def report_from_any_child(self, finding: Finding) -> None:
+        """The last words of a spawned rank. They are added to what rank 0 has left for the parent."""
+        if not self._writes_home:
+            self._read_mailbox()
+            self._writes_home = True
+        self.report(finding)
 
     def write_home(self) -> None:
         if not self._writes_home:
@@ -99,7 +122,9 @@ class Outcome:
 
 def _condition(finding: Finding) -> tuple[Any, ...]:
     cause = finding.evidence.get("cause") if "metric" in finding.evidence else None
-    return finding.code, finding.severity, cause, *map(finding.evidence.get, ("node", "gpu", "metric", "resource"))
+    rank = finding.evidence.get("rank") if finding.code in ("straggler", "rank-stalled") else None
+    names = ("node", "gpu", "metric", "resource", "action")
+    return finding.code, finding.severity, cause, rank, *map(finding.evidence.get, names)
 
 
 def _empty_mailbox(mailbox: Path, owner_pid: int) -> None:

@@ -3,6 +3,7 @@
 from lightning.pytorch import Trainer
 
 from lightning_gpu_tools import notices
+from lightning_gpu_tools.trainer.worker_signal import is_worker_death
 
 
 class Publisher:
@@ -26,6 +27,8 @@ class Publisher:
             try:
                 logger.log_metrics(dict(new), step=step)  # a copy, since some loggers write into it
             except Exception as error:
+                if is_worker_death(error):
+                    raise
                 if id(logger) not in self._failed_loggers:
                     self._failed_loggers.add(id(logger))
                     notices.warn(f"{type(logger).__name__} could not log GPU metrics: {error!r}. Training goes on.")

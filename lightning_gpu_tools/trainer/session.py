@@ -1,8 +1,9 @@
 """What the callbacks of one Trainer share during one run: a sampler, a step clock and an exchange between ranks."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +12,16 @@ from lightning.pytorch import Trainer
 
 from lightning_gpu_tools import notices
 from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.finding import Finding
 from lightning_gpu_tools.hardware.accelerator import Accelerator
 from lightning_gpu_tools.hardware.sampler import Sampler
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.exchange import Exchange
 from lightning_gpu_tools.trainer.outcome import Outcome
 from lightning_gpu_tools.trainer.publisher import Publisher
+from lightning_gpu_tools.trainer.sigterm import end_cleanly_on_sigterm
 from lightning_gpu_tools.trainer.step_clock import StepClock
+from lightning_gpu_tools.trainer.worker_signal import is_worker_death
 
 
 class Peer(NamedTuple):
@@ -34,11 +38,12 @@ class Member:
     Attributes:
         watches_only: Its failure costs one warning, and not the run.
         decides: It may change training, so `conclude` runs on every rank and not on rank 0 alone.
+        is_brief: The doctor's verdict takes the place of its summary and of its last findings.
         cleanup: Closed when the run ends, however it ends.
     """
 
     watches_only = True
-    decides = False
+    decides = is_brief = False
 
     def __init__(self, name: str, session: "Session", outcome: Outcome) -> None:
         self.name, self.session, self.outcome = name, session, outcome
@@ -63,12 +68,26 @@ class Member:
     def after_batch(self) -> None:
         """The work of a training batch is in the device's queue."""
 
+    def attend(self, final: bool) -> None:
+        """Meet the other ranks in its own time: called after each batch and at the end, even once it has failed."""
+
     def read(self, final: bool) -> Any:
         """This rank's JSON-able reading for a report; never ``None``. ``final`` is the last of the fit."""
         return {}
 
     def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
         """Judge the readings of all ranks, and return the metrics to log."""
+        return {}
+
+    def facts(self) -> dict[str, Any]:
+        """On rank 0: fields of the record's `Run`, for the whole fit so far."""
+        return {}
+
+    def explain(self, error: BaseException, *, in_child: bool = False) -> None:
+        """Put what it knows into the error that ends the run. No other rank is asked anything."""
+
+    def last_look(self) -> dict[str, float]:
+        """The final report of a fit of one process that an error has ended."""
         return {}
 
     def attempt(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -78,7 +97,7 @@ class Member:
         try:
             return action(*args)
         except Exception as error:
-            if isinstance(error, GPUToolsError | Warning) or not self.watches_only:
+            if isinstance(error, GPUToolsError | Warning) or not self.watches_only or is_worker_death(error):
                 raise  # meant to end the run; a Warning is raised only where the user has asked for that
             self.failed = True
             where = f" on rank {self.trainer.global_rank}" if self.trainer.world_size > 1 else ""
@@ -95,6 +114,11 @@ class Member:
             self._said.add(text)
             notices.inform(f"{self.name}: {text}")
 
+    def summarise(self, text: str) -> None:
+        """Say what the doctor's verdict says too."""
+        if not self.is_brief:
+            self.say_once(text)
+
 
 class Session:
     """The members of one run, and what they share. The first member's callback passes Lightning's hooks on.
@@ -102,7 +126,10 @@ class Session:
     Attributes:
         first_step: The ``global_step`` at which training began, once it has.
         samples: That this rank has trained on, without those of its `uncounted_batches`.
-        meter: The member that counts those. Without one, a member that needs them counts them.
+        batch_was_upset: The latest training batch ran out of memory at first, or its update was dropped for that.
+        meter: The member that counts samples. Without one, a member that needs them counts them.
+        findings: Of all members, each with its `elapsed_sec`.
+        on_report, on_finding, on_failure: For the doctor. A finding may come from any thread.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -115,13 +142,20 @@ class Session:
         self.peers = [Peer(*fields) for fields in self.exchange.all_gather(me)]
         self.node_peers = [peer for peer in self.peers if peer.node == me.node]
         self.node_gpu_uuids = [peer.gpu_uuid for peer in self.node_peers if peer.gpu_uuid]
-        self.epoch_finished = self.has_trained = False
+        self.epoch_finished = self.has_trained = self.has_finished = self.batch_was_upset = False
         self.first_step: int | None = None
         self.samples = self.uncounted_batches = 0
         self.meter: Member | None = None
+        self.findings: list[tuple[float, Finding]] = []
+        self.on_report: Callable[[dict[str, float], int], object] = _ignore
+        self.on_finding: Callable[[Finding], object] = _ignore
+        self.on_failure: Callable[..., object] = _ignore
+        self._began_sec = time.monotonic()
         self._clock: StepClock | None = None
         self._publisher = Publisher(trainer)
-        self._unreported_batches = self._missed_a_report = False
+        self._unreported_batches = self._missed_a_report = self._has_reporters = False
+        self._cleanup = ExitStack()
+        end_cleanly_on_sigterm(self._cleanup, trainer, self.exchange)
         if self.exchange.size != trainer.world_size and trainer.is_global_zero:
             notices.warn(f"{type(trainer.strategy).__name__} hides the other ranks: GPU metrics cover rank 0 alone.")
 
@@ -132,6 +166,13 @@ class Session:
             internals.follow_phases(member.cleanup, self.trainer, partial(member.attempt, clock.signal))
         return self._clock
 
+    def elapsed_sec(self) -> float:
+        return time.monotonic() - self._began_sec
+
+    def note_finding(self, finding: Finding) -> None:
+        self.findings.append((self.elapsed_sec(), finding))
+        self.on_finding(finding)
+
     def add_samples(self, samples: int | None) -> None:
         if samples is None:
             self.uncounted_batches += 1
@@ -141,6 +182,8 @@ class Session:
     def start_training(self) -> None:
         self.global_step = self.first_step = self.trainer.global_step  # read once a batch, for all members
         self._before_batch, self._after_batch = self._members_with("before_batch"), self._members_with("after_batch")
+        self._attend = [hook for _, hook in self._members_with("attend")]
+        self._has_reporters = bool(self._members_with("read") or self._members_with("conclude"))
         for member in self.members:
             member.attempt(member.start_training)
 
@@ -149,7 +192,7 @@ class Session:
         return [(each, getattr(each, hook)) for each in self.members if getattr(type(each), hook) is not idle]
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        self.epoch_finished = False
+        self.epoch_finished = self.batch_was_upset = False
         for member, hook in self._before_batch:
             member.attempt(hook, batch, batch_idx)
 
@@ -160,6 +203,8 @@ class Session:
             member.attempt(hook)
         if internals.is_logging_step(self.trainer):
             self._report(internals.steps_logged(self.trainer))
+        for attend in self._attend:
+            attend(False)
 
     def end_epoch(self) -> None:
         self.epoch_finished = True
@@ -167,7 +212,25 @@ class Session:
             self._report(internals.steps_logged(self.trainer) - 1)
 
     def end_training(self) -> None:
+        self.has_finished = True
+        self._hush_the_brief()
         self._report(internals.steps_logged(self.trainer) - 1, final=True)
+        for attend in self._attend:
+            attend(True)
+
+    def take_last_look(self) -> None:
+        """After an error, which may have left a member or the device in any state. Other ranks can't be asked."""
+        self._hush_the_brief()
+        metrics: dict[str, float] = {}
+        for member in self.members if self.exchange.size == 1 else ():
+            with suppress(Exception):
+                metrics |= {} if member.failed else member.last_look()
+        self.on_report(metrics, internals.steps_logged(self.trainer))
+
+    def _hush_the_brief(self) -> None:
+        for member in self.members:
+            if member.is_brief:
+                member.outcome.hush()
 
     def confer(self, members: Sequence[Member], *, final: bool = False) -> dict[str, float]:
         """One exchange for all these members. Every rank attends it, whether or not its members still work."""
@@ -191,6 +254,8 @@ class Session:
         try:
             return self.exchange.gather(own)
         except Exception as error:
+            if is_worker_death(error):
+                raise
             if not self._missed_a_report:
                 self._missed_a_report = True
                 notices.warn(f"A report of GPU metrics was dropped: {error} Training goes on.")
@@ -198,12 +263,20 @@ class Session:
 
     def _report(self, step: int, *, final: bool = False) -> None:
         self._unreported_batches = False
-        self._publisher.publish(self.confer(self.members, final=final), max(step, 0))
+        if self._has_reporters:
+            metrics = self.confer(self.members, final=final)
+            self._publisher.publish(metrics, max(step, 0))
+            self.on_report(metrics, max(step, 0))
 
     def close(self) -> None:
         """Undo all that the members set up. No rank is asked anything, so this is safe after an exception."""
-        with ExitStack() as stack:
+        with self._cleanup as stack:
             for member in self.members:
                 stack.callback(member.outcome.write_home)
                 stack.push(member.cleanup)
             self.members = []
+            self.on_report = self.on_finding = self.on_failure = _ignore
+
+
+def _ignore(*_: object) -> None:
+    pass

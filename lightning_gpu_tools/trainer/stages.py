@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from lightning.fabric.utilities.data import _replace_dunder_methods, _set_sampler_epoch
@@ -36,6 +37,23 @@ def loader_source(trainer: Trainer, stage: Stage) -> Any:
     return loop_of(trainer, stage)._data_source
 
 
+def running_loaders(trainer: Any) -> list[Any]:
+    """Those of the stage that is running, once it has built them."""
+    combined = getattr(trainer.predict_loop if trainer.predicting else trainer._active_loop, "_combined_loader", None)
+    return [] if combined is None else list(combined.flattened)
+
+
+def loader_batch_size(trainer: Trainer) -> int | None:
+    """The most samples that a batch of the running stage can have, if its loaders tell."""
+    sizes = [getattr(getattr(each, "batch_sampler", None), "batch_size", None) for each in running_loaders(trainer)]
+    return max(filter(None, sizes)) if sizes and all(isinstance(each, int) for each in sizes) else None
+
+
+def evaluation_batch_idx(trainer: Any) -> int:
+    loop = trainer.predict_loop if trainer.predicting else trainer._evaluation_loop
+    return int(loop.batch_progress.current.ready) - 1
+
+
 def requested_loaders(trainer: Trainer, stage: Stage) -> Any:
     """Built so that `as_on_this_rank` can build them again."""
     with _replace_dunder_methods(DataLoader, "dataset"), _replace_dunder_methods(BatchSampler):
@@ -46,8 +64,11 @@ def as_on_this_rank(trainer: Trainer, loader: Any, stage: Stage) -> Any:
     """With the DistributedSampler that Lightning will add."""
     # For a prediction it would wrap the batch sampler too, which changes no batch.
     mode = RunningStage.TRAINING if stage == "fit" else RunningStage.VALIDATING
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the run gives them again
+    with ExitStack() as stack:
+        # The run gives that warning again. Only there, since any change of filters has Python repeat earlier warnings.
+        if stage in ("validate", "test") and trainer.world_size > 1:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
         return trainer._data_connector._prepare_dataloader(
             loader, stage == "fit" or _is_dataloader_shuffled(loader), mode
         )

@@ -6,12 +6,12 @@ import os
 import torch
 
 from tests.simgpu import device
-from tests.simgpu.build import library, missing_compiler
+from tests.simgpu.build import library, missing_tool
 from tests.simgpu.device import card, launch
 from tests.simgpu.machine import Machine
 from tests.simgpu.trainer import trainer_args
 
-__all__ = ["Machine", "card", "device", "install", "launch", "missing_compiler", "nvml_users", "trainer_args"]
+__all__ = ["Machine", "card", "device", "install", "launch", "missing_tool", "nvml_users", "trainer_args"]
 
 
 def install(machine, *, waste=0.0, pid_offset=0):

@@ -1,4 +1,4 @@
-"""Compiles the two native parts, once for each source text and torch build."""
+"""Compiles the native parts, once for each source text and torch build."""
 
 import fcntl
 import hashlib
@@ -13,6 +13,7 @@ _CACHE = _HERE.parents[1] / "build" / "simgpu"
 _TORCH = Path(torch.__file__).parent
 _RECIPES = {
     "nvml.c": ("libnvidia-ml.so.1", ["gcc", "-Wl,-soname,libnvidia-ml.so.1"]),
+    "cuda.c": ("libcuda.so.1", ["gcc"]),
     "device.cpp": (
         "device.so",
         [
@@ -23,8 +24,10 @@ _RECIPES = {
 }
 
 
-def missing_compiler():
-    """The name of a compiler that is needed and not installed, or None."""
+def missing_tool():
+    """What the simulation needs and is not installed, or None."""
+    if torch.__version__ < "2.13":  # its device interfaces are younger than the package's oldest torch
+        return "torch 2.13 or later"
     return next((command[0] for _, command in _RECIPES.values() if shutil.which(command[0]) is None), None)
 
 

@@ -44,6 +44,7 @@ def start(machine, waste, pid):
         _cards[index].fraction, _cards[index].waste = 1.0, waste
     torch.utils.rename_privateuse1_backend("simgpu")
     torch._register_device_module("simgpu", sys.modules[__name__])
+    torch._C._simgpu_hasPrimaryContext = _has_context
     refresh()
     _driver = threading.Thread(target=_drive, daemon=True, name="simgpu-driver")
     _driver.start()
@@ -80,10 +81,25 @@ def _publish():
         for index, gpu in enumerate(_order):
             state, history = _cards[index], _histories[index]
             (then, done_before), (now, done) = history[0], history[-1]
-            if state.reserved or state.busy_total or state.touched or index in contexts:
+            if _has_context(index):
                 contexts.add(index)
                 busy_pct = max(0, round(100 * (done - done_before) / max(now - then, _PUBLISH_INTERVAL_SEC)))
                 _machine.occupy(gpu, _pid, state.reserved + CONTEXT_BYTES, busy_pct)
+
+
+def _has_context(index):
+    state = _cards[index]
+    return bool(state.reserved or state.busy_total or state.touched or index in contexts)
+
+
+def forget_contexts(but=0):
+    """As if the process had just started, on each other device that holds no tensors."""
+    with _publishing:
+        torch.accelerator.empty_cache()
+        for index in set(range(len(_order))) - {but}:
+            contexts.discard(index)
+            _cards[index].busy_total = _cards[index].touched = 0
+            _machine.vacate(_order[index], _pid)
 
 
 def card(device=None):

@@ -1,5 +1,7 @@
 """Lightning on the simulated GPU, alone or under DDP."""
 
+import os
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -83,6 +85,20 @@ class SimCollectives(dist.ProcessGroup):
         return _create_work_from_future(future)
 
     def allreduce(self, tensors, opts=None):
+        caller = sys._getframe().f_back
+        if torch._C._current_graph_task_id() == -1 or (caller and "/autograd/" not in caller.f_code.co_filename):
+            return self._reduce(tensors, opts)
+        # DDP's own. NCCL runs it beside the backward pass, which waits only at its end.
+        future = torch.futures.Future()
+
+        def allreduce_at_the_end():
+            self._reduce(tensors, opts)
+            future.set_result(tensors)
+
+        torch.autograd.Variable._execution_engine.queue_callback(allreduce_at_the_end)
+        return _create_work_from_future(future)
+
+    def _reduce(self, tensors, opts):
         operation = opts.reduceOp if opts else dist.ReduceOp.SUM
         averages = operation == dist.ReduceOp.AVG  # NCCL averages integers too; gloo doesn't
         options = _reducing(dist.ReduceOp.SUM if averages else operation)
@@ -116,6 +132,7 @@ def _reducing(operation):
 
 class SimDDPStrategy(DDPStrategy):
     def __init__(self, **kwargs):
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch 2.16's flight recorder refuses a group written in Python
         if "simccl" not in dist.Backend.backend_list:
             dist.Backend.register_backend("simccl", SimCollectives, devices=["simgpu"])
         super().__init__(process_group_backend="simccl", **kwargs)

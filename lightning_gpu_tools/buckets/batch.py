@@ -1,0 +1,42 @@
+"""What the sampler yields: lists of ints, in which the list and each int know their bucket."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+
+class ClipBucket(NamedTuple):
+    """The shape to which every sample of a batch is cut and resized."""
+
+    resolution: str
+    frames: int
+    height: int
+    width: int
+
+
+class LengthBucket(NamedTuple):
+    """No sample of the batch is longer."""
+
+    length: int
+
+
+Bucket = ClipBucket | LengthBucket
+
+
+class BucketIndex(int):
+    """A sample's index."""
+
+    bucket: Bucket
+
+
+class BucketBatch(list[int]):
+    """The indices of one batch."""
+
+    def __init__(self, indices: Iterable[int], bucket: Bucket) -> None:
+        self.bucket, own = bucket, [BucketIndex(each) for each in indices]
+        for each in own:
+            each.bucket = bucket
+        super().__init__(own)
+
+    def __reduce__(self) -> Any:
+        # For a loader's worker, at a tenth of the size that each index would take with its own attributes.
+        return BucketBatch, (list(map(int, self)), self.bucket)

@@ -1,0 +1,81 @@
+"""OOMGuard: explains an out-of-memory error, and trains through those that can be survived."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lightning_gpu_tools import arguments
+from lightning_gpu_tools.callbacks.base import SessionCallback
+from lightning_gpu_tools.rescuing.rescuer import COUNTS, Action, Rescuer, Settings
+from lightning_gpu_tools.trainer.session import Session
+
+
+class OOMGuard(SessionCallback[Rescuer]):
+    """Says why memory ran out, or why a loader worker was killed, and what to change.
+
+    The error keeps its type. Its text gets the explanation, and its ``.finding`` the figures. Unless it only explains,
+    the guard logs ``oom_guard/split_steps`` and ``oom_guard/skipped_steps``.
+
+    Args:
+        action: What follows a batch that doesn't fit. ``"explain"`` lets the error end the run. ``"split"`` runs the
+            batch as micro-batches, weighted so that the update is the whole batch's. ``"skip"`` drops that update.
+            Both split a batch of validation, test or predict.
+        split_fn: For batches that are not rows of tensors, such as graphs. It takes a batch and a number of parts, and
+            returns a list of at most that many batches.
+        weight_fn: For a loss that is a mean over something other than samples. It takes a micro-batch, and returns how
+            many of those it holds, such as its tokens.
+        max_consecutive_skips: How many updates in a row may be dropped. The next failure ends the run.
+        max_skips: The same for the whole training run. ``None`` sets no limit.
+    """
+
+    _stages = ("fit", "validate", "test", "predict")
+
+    def __init__(
+        self,
+        action: Action = "explain",
+        split_fn: Callable[[Any, int], Any] | None = None,
+        weight_fn: Callable[[Any], Any] | None = None,
+        max_consecutive_skips: int = 10,
+        max_skips: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.action: Action = arguments.one_of("action", action, get_args(Action))
+        if split_fn is not None and not callable(split_fn):
+            raise arguments.refusal("split_fn", split_fn, "a function of a batch and a number of parts, or None")
+        self.split_fn = split_fn
+        self.weight_fn = arguments.function_of_batch("weight_fn", weight_fn)
+        self.max_consecutive_skips = arguments.whole_number("max_consecutive_skips", max_consecutive_skips, minimum=0)
+        self.max_skips = None if max_skips is None else arguments.whole_number("max_skips", max_skips, minimum=0)
+
+    @property
+    def split_steps(self) -> int:
+        """The updates of this training run in which a batch was split, summed over ranks. Whole on global rank 0."""
+        return int(self._outcome.values.get("split_steps", 0))
+
+    @property
+    def skipped_steps(self) -> int:
+        """The updates dropped in this training run, those before a resume included."""
+        return int(self._outcome.values.get("skipped_steps", 0))
+
+    def _new_member(self, session: Session) -> Rescuer:
+        settings = Settings(*(getattr(self, name) for name in Settings._fields))
+        return Rescuer(type(self).__name__, session, self._outcome, settings)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if self._member is not None:
+                self._member.explain(exception)
+            else:  # in the parent of ddp_spawn, whose error quotes the child's
+                for finding in (each for each in self.findings if str(each) in str(exception)):
+                    vars(exception)["finding"] = finding
+        finally:
+            super().on_exception(trainer, pl_module, exception)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._versioned(split_steps=self.split_steps, skipped_steps=self.skipped_steps)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_version(state_dict)
+        if self._member is None or self._member.trainer.state.fn == "fit":  # testing a checkpoint rewinds nothing
+            self._outcome.values.update({name: state_dict[name] for name in COUNTS})

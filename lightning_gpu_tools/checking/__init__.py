@@ -1,0 +1,1 @@
+"""The member of ``GPUParticipationChecker``, and its parts."""

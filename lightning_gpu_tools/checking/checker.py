@@ -1,0 +1,229 @@
+"""The member of ``GPUParticipationChecker``: each rank watches itself, and rank 0 judges them all."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.checking.fingerprints import BatchPrints, WeightPrints
+from lightning_gpu_tools.checking.gpu_watch import GPUWatch
+from lightning_gpu_tools.checking.meetings import Meetings
+from lightning_gpu_tools.checking.rank_timer import RankTimer
+from lightning_gpu_tools.checking.watchdog import Watchdog
+from lightning_gpu_tools.diagnosis.participation import MOST_OF_A_CODE
+from lightning_gpu_tools.diagnosis.rank_reports import Job, RankReport
+from lightning_gpu_tools.diagnosis.run_facts import RankTime
+from lightning_gpu_tools.diagnosis.verdict import Verdict
+from lightning_gpu_tools.errors import ParticipationError
+from lightning_gpu_tools.figures import format_duration
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.hardware.accelerator import torch_supports_gpus
+from lightning_gpu_tools.trainer import internals, replication
+from lightning_gpu_tools.trainer.exchange import DECISION_TIMEOUT_SEC
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.session import Member, Session
+
+_MOST_ANNOUNCED = 8  # of each code
+
+
+class Checker(Member):
+    def __init__(
+        self,
+        name: str,
+        session: Session,
+        outcome: Outcome,
+        *,
+        expected_gpus: int | None,
+        raises: bool,
+        window_sec: float,
+        stall_timeout_sec: float,
+    ) -> None:
+        super().__init__(name, session, outcome)
+        self._expected_gpus, self._raises, self._window_sec = expected_gpus, raises, window_sec
+        self._exchange = session.exchange.channel(f"checker{len(session.members)}")
+        self._meetings = Meetings(self._exchange, window_sec)
+        self._watchdog = Watchdog(self, self._exchange, stall_timeout_sec, raises=raises)
+        self._timer: RankTimer | None = None
+        self._weights: WeightPrints | None = None
+        self._data: BatchPrints | None = None
+        self._batches = self._verdicts = 0
+        self._latest: Verdict | None = None
+        self._ranks: list[RankTime] = []
+        self._reported = Counter[str]()
+        self._named_stragglers: set[int] = set()
+        self._all_ranks_watch = True
+
+    def start_training(self) -> None:
+        self._meetings.start()
+        self._watchdog.start()
+        self._gpus = GPUWatch(self, self._window_sec)
+        self._frozen = {
+            name for name, each in self.trainer.lightning_module.named_parameters() if not each.requires_grad
+        }
+        if self._exchange.size == 1:
+            return
+        self._weights = WeightPrints(self)
+        internals.before_training_ends(self.cleanup, self.trainer, partial(self.attempt, self._fingerprint_weights))
+        if internals.step_fetches_own_batches(self.trainer):
+            self.say_once("training_step fetches its own batches, so the ranks' data is not compared.")
+        else:
+            self._data = BatchPrints()
+        if self.session.accelerator.times_own_work:
+            self._timer = RankTimer(self)
+        else:
+            self.say_once(f"{self.session.accelerator.device} has no timing events, so no straggler can be found.")
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        if self._batches == 1:  # what was put on a GPU up to now may only be parked there
+            self._gpus.count_afresh()
+        if self._timer is not None:
+            self._timer.measure(batch, batch_idx)
+        if self._data is not None and self._batches >= self._data.due_at:
+            with self._gpus.not_counting():
+                if not self._data.take(batch, self._batches):
+                    self.say_once(f"it can't read a {type(batch).__name__}, so the ranks' data is not compared.")
+
+    def after_batch(self) -> None:
+        if self._timer is not None:
+            self._timer.close_batch()
+
+    def attend(self, final: bool) -> None:
+        if not final:
+            self._batches += 1
+            self._watchdog.after_batch()
+        if final or self._batches >= self._meetings.due_at:
+            self._meet(final)
+        if final:
+            self._watchdog.stop()
+        elif self._timer is not None:
+            self.attempt(self._timer.open_batch, self._batches)
+
+    def last_look(self) -> dict[str, float]:
+        if self._batches and not self._verdicts:
+            self._publish(self._judge([self._report(final=True)], is_tail=False), None)
+        return {}
+
+    def facts(self) -> dict[str, Any]:
+        return {"ranks": self._ranks, "gpus": self._latest.gpus_outside_the_job() if self._latest else []}
+
+    def _meet(self, final: bool) -> None:
+        if not self._batches or self._meetings.due_at == math.inf:
+            return
+        try:
+            judged = self._confer(final)
+        except ParticipationError:
+            raise
+        except RuntimeError as error:  # the store has failed, or a rank has stayed away
+            self._meetings.due_at = math.inf
+            notices.warn(f"{self.name} has stopped comparing the ranks, after {error!r}. Training goes on.")
+            return
+        if judged is None:
+            return
+        verdict, fatal = judged
+        if verdict is not None:
+            self.attempt(self._publish, verdict, fatal)
+        self._verdicts += 1
+        if fatal is not None:
+            self.outcome.report(fatal)
+            raise ParticipationError(fatal)
+
+    def _confer(self, final: bool) -> tuple[Verdict | None, Finding | None] | None:
+        """If a window closes: its verdict on rank 0, and on every rank the finding that ends the run."""
+        if not final:
+            wanted = self._weights is not None and self._exchange.rank == 0 and self.attempt(self._weights.is_due)
+            goes_on = self._all_ranks_watch and not self.failed
+            agenda = self._meetings.hold(self._batches, goes_on=goes_on, wants_fingerprints=bool(wanted))
+            if self._batches == 1 or agenda.closes_window:
+                self.attempt(lambda: self._gpus.follow_tensors())
+            if agenda.takes_fingerprints:
+                self.attempt(self._fingerprint_weights)
+            if not agenda.closes_window:
+                return None
+        reports = self._exchange.gather(self.attempt(self._report, final), DECISION_TIMEOUT_SEC)
+        self._all_ranks_watch = None not in (reports or ())
+        # The tail of a run may be too short to show a GPU at work, and to end that run would save nothing.
+        is_tail = final and self._verdicts > 0
+        verdict = self.attempt(self._judge, reports, is_tail) if reports and self._all_ranks_watch else None
+        if not self._raises or is_tail:
+            return verdict, None
+        first = next((each for each in verdict.findings if each.severity != "info"), None) if verdict else None
+        fields = self._exchange.broadcast(
+            first and asdict(replace(first, severity="error")), is_last=bool(first) or final
+        )
+        return verdict, fields and Finding(**fields)
+
+    def _fingerprint_weights(self) -> None:
+        if self._weights is not None:
+            with self._gpus.not_counting():
+                self._weights.take()
+
+    def _report(self, final: bool) -> RankReport:
+        fields = self._gpus.close_window(final=final)
+        if self._weights is not None:
+            fields |= self._weights.report(wait=final)
+        if self._data is not None:
+            fields |= {"data_rank": replication.data_rank(self.trainer), "data": self._data.report(wait=final)}
+            self._data.open_window(self._batches)
+        return RankReport(*self.session.peers[self._exchange.rank], timing=self._timer and self._timer.take(), **fields)
+
+    def _judge(self, reports: list[Any], is_tail: bool) -> Verdict:
+        trainer, accelerator = self.trainer, self.session.accelerator
+        parameters = trainer.lightning_module.named_parameters()
+        launcher, launched = replication.outer_launcher()
+        job = Job(
+            ranks=trainer.world_size,
+            devices=trainer.num_devices,
+            nodes=internals.nodes_asked_for(trainer),
+            expected_gpus=self._expected_gpus,
+            on_cpu=accelerator.is_cpu,
+            torch_supports_gpus=torch_supports_gpus(),
+            in_notebook=replication.in_notebook(),
+            launcher=launcher,
+            launched=launched,
+            visible_setting=os.environ.get("CUDA_VISIBLE_DEVICES"),
+            optimizes_manually=not trainer.lightning_module.automatic_optimization,
+            unfrozen=[name for name, each in parameters if each.requires_grad and name in self._frozen],
+            unsharded=replication.left_out_of_fsdp(trainer),
+            parameter_groups=self._weights.groups if self._weights else {},
+            splits_data=internals.injects_sampler(trainer),
+            streams_data=replication.streams_data(trainer),
+        )
+        is_known = accelerator.is_cpu or self.session.peers[0].gpu_uuid is not None
+        if not is_known:
+            self.say_once(f"{accelerator.device} doesn't say which GPU it is, so GPUs can't be checked.")
+        self._latest = Verdict(reports, job, self._latest, of_gpus=is_known and not is_tail)
+        return self._latest
+
+    def _publish(self, verdict: Verdict, fatal: Finding | None) -> None:
+        if (ranks := verdict.rank_times()) and (verdict.is_well_timed or not self._ranks):
+            self._ranks = ranks
+        if not self._verdicts:
+            self._show(verdict)
+        for finding in verdict.findings:
+            if fatal is not None and replace(finding, severity="error") == fatal:
+                self.outcome.report(fatal)
+            elif self._reported[finding.code] < MOST_OF_A_CODE and self._is_news(finding):
+                quietly = self._reported[finding.code] >= _MOST_ANNOUNCED
+                self._reported[finding.code] += self.outcome.report(finding, quietly=quietly)
+
+    def _is_news(self, finding: Finding) -> bool:
+        """The ranks of a slow node take turns at being the slowest."""
+        if finding.code != "straggler":
+            return True
+        is_known = finding.evidence["rank"] in self._named_stragglers
+        self._named_stragglers.update(finding.evidence["ranks"])
+        return not is_known
+
+    def _show(self, verdict: Verdict) -> None:
+        if not verdict.gpus and self._exchange.size == 1:
+            if self.session.accelerator.is_cpu:
+                self.summarise("there is one process and no GPU, so it only watches for a stall.")
+            return
+        self.summarise(f"the first {format_duration(verdict.window_sec)} of training.\n{verdict.table()}")
+        if any(gpu.card is None for gpu in verdict.gpus):
+            self.say_once("NVML can't read every GPU, so some go by torch's index and by its allocator alone.")
+        if self._timer is not None and not verdict.is_well_timed:
+            self.say_once("too few batches have been timed so far to find a straggler.")

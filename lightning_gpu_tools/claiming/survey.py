@@ -1,0 +1,79 @@
+"""Looks at the GPUs that this process can see, through NVML and without starting CUDA."""
+
+import os
+import sys
+import time
+from contextlib import ExitStack
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.readings import GPUReading
+from lightning_gpu_tools.diagnosis.vacancy import Candidate
+from lightning_gpu_tools.hardware import visibility
+from lightning_gpu_tools.hardware.sampler import Sampler
+from lightning_gpu_tools.hardware.visibility import bare_uuid
+from lightning_gpu_tools.sizes import MiB
+
+_ONLY_WHEN_ASKED_SEC = 3600.0
+# Without persistence mode, NVML takes a few seconds to start for each card.
+_DRIVER_PATIENCE_SEC = 30.0
+
+
+class Survey:
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._slices = {bare_uuid(name): name for name in visibility.named_slices()}
+        self.sampler = Sampler()
+        self._subscription = self.sampler.subscribe(_ONLY_WHEN_ASKED_SEC, uuids=self._slices, all_gpus=True)
+        cleanup.callback(self.sampler.unsubscribe, self._subscription)
+        self._visible: list[str] | None = None
+
+    def look(self, patience_sec: float) -> list[Candidate] | None:
+        """``None`` if the driver doesn't answer, within that time or its usual one."""
+        self._subscription.take()
+        self.sampler.sample_now()
+        deadline_sec = time.monotonic() + max(patience_sec, _DRIVER_PATIENCE_SEC if self._visible is None else 0)
+        while not (window := self._subscription.take()).samples:
+            if self.sampler.problem or time.monotonic() > deadline_sec:
+                return None
+            time.sleep(0.05)
+        if self.sampler.problem:
+            return None
+        if self._visible is None:
+            self._visible = list(self._slices) or self._visible_cards(list(window.gpus.values()))
+        # Once torch has started CUDA, its numbers stand, whatever the environment has become since.
+        in_torch = _devices_in_torch() or {uuid: (index, 0) for index, uuid in enumerate(self._visible)}
+        found = [window.gpus[uuid] for uuid in self._visible if uuid in window.gpus and uuid in in_torch]
+        return [self._candidate(gpu, *in_torch[gpu.uuid]) for gpu in found]
+
+    def _visible_cards(self, gpus: list[GPUReading]) -> list[str]:
+        if (order := visibility.cuda_order(gpus)) is None:
+            notices.warn(
+                "This machine's GPUs are of different kinds, and CUDA doesn't say in what order it counts them. "
+                "claim_gpus assumes nvidia-smi's. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to make sure of it."
+            )
+        return visibility.visible_among(order or visibility.bus_order(gpus))
+
+    def _candidate(self, gpu: GPUReading, torch_index: int, reserved_bytes: int) -> Candidate:
+        sizes = {tenant.pid: tenant.used_bytes or 0 for tenant in gpu.tenants or ()}
+        own_bytes = max(sizes.pop(os.getpid(), 0), reserved_bytes)  # or a second trial would wait for the first's cache
+        free_bytes = total_bytes = fault = None
+        if gpu.is_split:  # CUDA would take one of its slices, which another may have claimed
+            fault = "split by MIG; name its slices in CUDA_VISIBLE_DEVICES, as nvidia-smi -L lists them"
+        elif gpu.memory_total_mib is not None and gpu.memory_used_mib is not None:
+            total_bytes = round((gpu.memory_total_mib - (gpu.driver_reserve_mib or 0)) * MiB)
+            free_bytes = total_bytes - max(0, round(gpu.memory_used_mib * MiB) - own_bytes)
+        elif gpu.fault:
+            fault = f"answers with an error ({gpu.fault})"
+        name = self._slices.get(gpu.uuid, f"GPU-{gpu.uuid}")
+        return Candidate(gpu.index, torch_index, name, free_bytes, total_bytes, tuple(sorted(sizes)), fault=fault)
+
+
+def _devices_in_torch() -> dict[str, tuple[int, int]]:
+    """Each one's index, and this process's memory on it. Empty unless torch has started its accelerator."""
+    if "torch" not in sys.modules:
+        return {}
+    from lightning_gpu_tools.hardware.accelerator import started_accelerator
+
+    accelerator = started_accelerator()
+    return (
+        {each.uuid: (each.torch_index, each.reserved_bytes) for each in accelerator.holdings()} if accelerator else {}
+    )

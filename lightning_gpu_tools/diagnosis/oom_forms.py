@@ -1,0 +1,161 @@
+"""The wordings in which torch says that memory ran out, and the figures in them.
+
+All are matched in text without white space, since a terminal may have wrapped it anywhere.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+Memory = Literal["device", "unified", "host"]
+
+_LONGEST_MESSAGE = 3000  # it has a sentence for each process on the card
+_OUT_OF_MEMORY = re.compile(
+    r"(?P<device>(?:CUDA|HIP|XPU|NPU|MUSA)outofmemory"
+    r"|(?:CUDA|HIP)(?:driver|runtime)?error(?:\(2\))?:outofmemory|cudaruntimeerror\(2\):outofmemory"
+    r"|\[(?:CUDA|HIP)\]:outofmemory|Cudafailure2?'outofmemory'|CUDA_ERROR_OUT_OF_MEMORY|ERROR_OUT_OF_DEVICE_MEMORY"
+    r"|(?:CU|HIP)(?:BLAS|DNN|SOLVER|SPARSE|FFT)_(?:STATUS_)?ALLOC_FAILED|CUDNN_STATUS_\w*ALLOCATION_FAILED"
+    r"|Allocationondevice\d*wouldexceed|^Allocationondevice$|OutOfMemoryError:Allocationondevice(?!\d*would)"
+    r"|(?<!memory\.)Triedtoallocate(?=[\d.]+[KMGT]iB[.(]GPU\d)"  # pasted without its first words
+    # On MIG and Jetson, torch fails while it words the error.
+    r"|NVML_SUCCESS==rINTERNALASSERTFAILEDat\S{0,300}?CUDACachingAllocator)"
+    r"|(?P<unified>MPSbackendoutofmemory|Invalidbuffersize:(?=\d))"
+    r"|(?P<host>DefaultCPUAllocator:(?:can['\u2019]tallocatememory|notenoughmemory)|std::bad_alloc|Detected\d+oom[_-]killevent"
+    r"|Unabletoallocate(?=[\d.]+[KMGTPE]iBforanarray))"
+)
+# These also come with memory to spare.
+_AMBIGUOUS = re.compile(
+    r"CUDNN_STATUS_NOT_SUPPORTED|CUDNN_STATUS_INTERNAL_ERROR|CUBLAS_STATUS_NOT_INITIALIZED|unabletofindanengine"
+)
+_WORKER_DEATH = re.compile(
+    r"DataLoaderworker\(pid(?P<pid>\d+)\)iskilledbysignal:(?P<signal>Killed|Buserror|)"
+    r"|DataLoaderworker\(pid\(s\)(?P<first_pid>\d+)[\d,]*\)exitedunexpectedly"
+    r"|(?P<exited>DataLoaderworker\(pid\d+\)exitedunexpectedlywithexitcode|faultencounteredinworker)"
+    r"|(?P<bus>Unexpectedbuserrorencounteredinworker)"
+    r"|(?P<full>unableto(?:writetofile|allocatesharedmemory\(shm\)forfile)</torch_)"
+)
+
+_SIZE = r"(\d+(?:\.\d*)?(?:e\+?\d+)?(?:bytes|[KMGTPE]i?B))"
+_FIGURES = {
+    "requested": r"(?:[Tt]ried|Unable)toallocate(?:morethan)?#|Requested:#|Invalidbuffersize:#",
+    "total": r"#totalcapacity|totalcapaci?tyof#|Devicelimit:#|maxallowed:#",
+    "free": r"#free[;)]|ofwhich#isfree|Free\(accordingtoCUDA\):#",
+    "allocated": r"#alreadyallocated|#isallocatedbyPyTorch|Currentlyallocated:#|MPSallocated:#",
+    "reserved": r"#reservedintotal",
+    "cached": r"#cached\)|#isreservedbyPyTorchbutunallocated",
+    "allowed": r"#allowed;|memoryfraction\):#",
+    "own": r"thisprocesshas#memoryinuse",
+    "other": r"otherallocations:#",
+}
+_FIGURE_PATTERNS = {name: re.compile(pattern.replace("#", _SIZE)) for name, pattern in _FIGURES.items()}
+_TENANT = re.compile(rf"Process(\d+)has{_SIZE}memoryinuse")
+_GPU = re.compile(r"GPU(\d+)(?:;|has)|Allocationondevice(\d+)would")
+
+
+class Shortage(NamedTuple):
+    """Memory at the moment that a request failed. A figure that is not known is ``None``.
+
+    Attributes:
+        reserved_bytes: What torch's allocator held, with the tensors (``allocated_bytes``) in it.
+        own_bytes: All that this process held, with its context.
+        allowed_bytes: The cap of ``set_per_process_memory_fraction``.
+        tenants: The id and the bytes of each process that the driver listed, apart from one known to be this one.
+    """
+
+    memory: Memory = "device"
+    gpu: int | None = None
+    requested_bytes: int | None = None
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+    own_bytes: int | None = None
+    allowed_bytes: int | None = None
+    tenants: tuple[tuple[int, int], ...] = ()
+
+
+class WorkerDeath(NamedTuple):
+    """``end`` is ``"shared-memory-full"`` for a worker that lived to say so, and ``None`` where torch doesn't tell."""
+
+    pid: int | None
+    end: Literal["killed", "bus-error", "shared-memory-full"] | None
+
+
+def shortages_in(text: str) -> Iterator[Shortage]:
+    return (shortage for _, shortage in placed_shortages(squeezed(text)))
+
+
+def placed_shortages(text: str) -> Iterator[tuple[int, Shortage]]:
+    """Each with its place in a text that has been `squeezed`."""
+    starts = [each for each in _OUT_OF_MEMORY.finditer(text) if not _is_mere_mention(each)]
+    for start, following in zip(starts, [*starts[1:], None], strict=False):
+        end = min(start.start() + _LONGEST_MESSAGE, following.start() if following else len(text))
+        yield start.start(), _shortage(start.lastgroup, text[start.start() : end])  # type: ignore[arg-type]
+
+
+def may_be_shortage(text: str) -> bool:
+    """To be believed only after a smaller batch has worked."""
+    return _AMBIGUOUS.search(squeezed(text)) is not None
+
+
+def worker_death_in(text: str) -> WorkerDeath | None:
+    """The best told of those in the text."""
+    deaths = [death for _, death in placed_deaths(squeezed(text))]
+    return max(reversed(deaths), key=lambda each: (each.end is not None, each.pid is not None), default=None)
+
+
+def placed_deaths(text: str) -> Iterator[tuple[int, WorkerDeath]]:
+    """As `placed_shortages`. A worker that crashed, as by a segmentation fault, is not one."""
+    has_crashed = False
+    for match in _WORKER_DEATH.finditer(text):
+        pid = int(match["pid"] or match["first_pid"] or 0) or None
+        if match["signal"] == "" or match["exited"]:
+            has_crashed = True
+        elif match["signal"] == "Killed":
+            yield match.start(), WorkerDeath(pid, "killed")
+        elif match["signal"] or match["bus"]:
+            yield match.start(), WorkerDeath(pid, "bus-error")
+        elif match["full"] or not has_crashed:
+            yield match.start(), WorkerDeath(pid, "shared-memory-full" if match["full"] else None)
+
+
+def squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _is_mere_mention(match: re.Match[str]) -> bool:
+    """In a traceback's line of source, ``if "CUDA out of memory" in str(error)``, or in the middle of a sentence."""
+    before, after = match.string[max(0, match.start() - 7) : match.start()], match.string[match.end() : match.end() + 6]
+    if re.match(r"""\.?["'](?:in|\))""", after):
+        return not before.startswith("Error(")
+    return match[0] == "CUDAoutofmemory" and before[-1:].islower() and after[:1] not in ("", ".")
+
+
+def _shortage(memory: Memory, message: str) -> Shortage:
+    sizes: dict[str, int] = {}
+    for name, pattern in _FIGURE_PATTERNS.items():
+        if found := pattern.search(message):
+            sizes[name] = _bytes_of(found[found.lastindex or 0])
+    total, allocated, gpu = sizes.get("total"), sizes.get("allocated"), _GPU.search(message)
+    reserved = sizes.get("reserved") if allocated is None or "cached" not in sizes else allocated + sizes["cached"]
+    if memory == "unified" and total is not None and allocated is not None:
+        sizes["free"], reserved = max(0, total - allocated - sizes.get("other", 0)), allocated
+
+    def within_card(size: int | None) -> int | None:
+        # Windows gives 2**64 bytes for a process's memory, and the asynchronous allocator for the lack of a cap.
+        return size if size is not None and total is not None and size <= total else None
+
+    tenants = ((int(pid), _bytes_of(size)) for pid, size in _TENANT.findall(message))
+    return Shortage(
+        memory,
+        int(gpu[gpu.lastindex or 0]) if gpu else None,
+        *(sizes.get("requested"), total, sizes.get("free"), allocated, reserved),
+        *(within_card(sizes.get("own")), within_card(sizes.get("allowed"))),
+        tuple(each for each in tenants if within_card(each[1])),
+    )
+
+
+def _bytes_of(size: str) -> int:
+    """torch's GB are GiB too."""
+    number = size.rstrip("bytesKMGTPEiB")
+    return round(min(float(number) * 1024 ** "bKMGTPE".index(size[len(number)]), 2.0**80))

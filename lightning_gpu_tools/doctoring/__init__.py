@@ -1,0 +1,1 @@
+"""The member of ``GPUDoctor``, and its parts."""

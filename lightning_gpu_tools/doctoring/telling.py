@@ -1,0 +1,56 @@
+"""Gets a verdict to the console, to TensorBoard and into the report."""
+
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.diagnosis.run_facts import Failure, Run
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.record import folder as folders
+from lightning_gpu_tools.report import verdict
+from lightning_gpu_tools.trainer import internals
+
+TENSORBOARD_TAG = "gpu_doctor/verdict"
+
+
+def write_report(folder: Path, run: Run) -> Path:
+    from lightning_gpu_tools.report import page  # the charting library loads only where a report is made
+
+    folders.replace_file(folder / folders.REPORT, page.as_html(run, folders.earlier_fits(folder, run)))
+    return folder / folders.REPORT
+
+
+def on_console(run: Run, report: Path | None) -> None:
+    with suppress(ValueError, OSError):
+        report = report and report.relative_to(Path.cwd())
+    notices.inform("\n" + verdict.as_text(run, str(report) if report else None))
+
+
+def to_tensorboard(trainer: Trainer, run: Run) -> None:
+    text = textwrap.indent(verdict.as_text(run), "    ")  # a code block, in which Markdown and HTML stay text
+    for logger in trainer.loggers:
+        if internals.is_a(logger, "TensorBoardLogger"):
+            with suppress(Exception):  # the console and the report have it
+                logger.experiment.add_text(TENSORBOARD_TAG, text, max(0, internals.steps_logged(trainer) - 1))  # type: ignore[attr-defined]
+                logger.experiment.flush()  # type: ignore[attr-defined]
+
+
+def from_disk(folder: Path) -> Run:
+    """In place of rank 0."""
+    run, report = folders.load(folder), None
+    with suppress(OSError):
+        report = write_report(folder, run)
+    on_console(run, report)
+    return run
+
+
+def in_parent(folder: Path, failure: Failure) -> Run | None:
+    """Of ``ddp_spawn``, whose children may have been killed before any could tell."""
+    with suppress(OSError, GPUToolsError):
+        if folders.load(folder).status != "finished":
+            folders.claim_failure(folder, failure)
+            return folders.load(folder) if folders.has_report_of_failure(folder) else from_disk(folder)
+    return None

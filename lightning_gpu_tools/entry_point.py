@@ -1,0 +1,22 @@
+"""Lightning calls this for every Trainer that is made, so it imports nothing until it is asked for."""
+
+import os
+
+SWITCH, FOLDER = "LIGHTNING_GPU_TOOLS", "LIGHTNING_GPU_TOOLS_DIR"
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+def callbacks() -> list[object]:
+    setting = os.environ.get(SWITCH, "").strip().strip("\"'").lower()
+    if setting in _OFF:
+        return []
+    if setting not in _ON:
+        from lightning_gpu_tools import notices
+
+        notices.warn(f"{SWITCH}={setting!r} is neither 1 nor 0, so GPUDoctor is not added.")
+        return []
+    from lightning_gpu_tools.callbacks import GPUDoctor
+
+    doctor = GPUDoctor(os.environ.get(FOLDER, "").strip() or None)
+    doctor._is_automatic = True
+    return [doctor]

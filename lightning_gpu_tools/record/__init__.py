@@ -1,0 +1,1 @@
+"""The run record on disk. It imports no torch."""

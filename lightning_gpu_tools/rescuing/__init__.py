@@ -1,0 +1,1 @@
+"""The member of OOMGuard, and its parts."""

@@ -1,0 +1,222 @@
+"""OOMGuard's part in one run: it has each stage's batches watched and rescued, keeps the counts, and reports."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from lightning_gpu_tools import notices
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.probing.buffer_rollback import BufferRollback
+from lightning_gpu_tools.rescuing.evaluation import EvaluationRescue
+from lightning_gpu_tools.rescuing.parts import Splitter
+from lightning_gpu_tools.rescuing.post_mortem import PostMortem
+from lightning_gpu_tools.rescuing.retries import Kit
+from lightning_gpu_tools.rescuing.training import MOST_KEPT_BYTES, TrainingRescue
+from lightning_gpu_tools.trainer import closures, data_parallel, internals, stages
+from lightning_gpu_tools.trainer.held_logs import HeldLogs
+from lightning_gpu_tools.trainer.intercept import around
+from lightning_gpu_tools.trainer.outcome import Outcome
+from lightning_gpu_tools.trainer.session import Member, Session
+
+Action = Literal["explain", "split", "skip"]
+COUNTS = ("split_steps", "skipped_steps")
+
+
+class Settings(NamedTuple):
+    action: Action
+    split_fn: Callable[[Any, int], Any] | None
+    weight_fn: Callable[[Any], Any] | None
+    max_consecutive_skips: int
+    max_skips: int | None
+
+
+class _NoOutputs(dict[str, Any]):
+    """What batch hooks get of a dropped update."""
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(
+            f"OOMGuard dropped this batch's update for lack of memory, so its outputs have no {key}. "
+            "Have the hook return early if outputs is empty, or use action='split'."
+        )
+
+
+class Rescuer(Member):
+    def __init__(self, name: str, session: Session, outcome: Outcome, settings: Settings) -> None:
+        super().__init__(name, session, outcome)
+        self._settings = settings
+        self.watches_only = settings.action == "explain"
+        self._kit: Kit | None = None
+        self._training: TrainingRescue | None = None
+        self._evaluations: dict[str, EvaluationRescue] = {}
+        self._why_not_rescued: str | None = None
+        self._latest_cause: Finding | None = None
+        self._last_split_step = self._last_dropped_step = -2
+        self._drops_in_a_row = self._unsent_splits = 0
+        self._unsent_findings: list[Finding] = []
+        self._has_warned = False
+
+    def join(self) -> None:
+        trainer = self.trainer
+        if trainer.state.fn == "fit" and trainer.global_step == 0:  # a checkpoint is loaded after this
+            self.outcome.values.update(dict.fromkeys(COUNTS, 0))
+        self._post_mortem = PostMortem(self)
+        internals.on_error_in_child(self.cleanup, trainer, partial(self.explain, in_child=True))
+        step = stages.step_name("validation" if trainer.state.fn == "fit" else stages.current_stage(trainer))
+        if hasattr(trainer.lightning_module, step) and not internals.step_fetches_own_batches(trainer, step):
+            around(self.cleanup, trainer.strategy, step, self._evaluate)
+        if self._settings.action != "explain":
+            splitter = Splitter(self._settings.split_fn, self._settings.weight_fn)
+            logs, ranks = HeldLogs(self.cleanup, trainer), data_parallel.DataParallel(self.cleanup, trainer)
+            self._kit = Kit(self.session, self, self._post_mortem, splitter, logs, ranks)
+
+    def device_bytes(self, batch_bytes: int, accumulation: int) -> int:
+        if self._settings.action == "explain":
+            return 0
+        kept_bytes = batch_bytes + min(MOST_KEPT_BYTES, (accumulation - 1) * batch_bytes)
+        buffer_bytes = BufferRollback(self.trainer.lightning_module, self.trainer.optimizers).most_bytes
+        return buffer_bytes + (kept_bytes + buffer_bytes * (accumulation > 1)) * (self._settings.action == "split")
+
+    def start_training(self) -> None:
+        if self._kit is None:
+            return
+        if reason := self._obstacle_in_training():
+            self.say_once(
+                f"it can explain a training batch that doesn't fit, but not {self._settings.action} it: {reason}."
+            )
+            return
+        self._training = TrainingRescue(self._kit, self._refusal_to_drop)
+        closures.run_closures_by(self.cleanup, self.trainer, getattr(self._training, self._settings.action))
+        internals.around_training_step(self.cleanup, self.trainer, self._outputs_of)
+
+    def _outputs_of(self, optimize: Callable[..., Any], *args: Any) -> Any:
+        step, outputs = self.trainer.global_step, optimize(*args)
+        return _NoOutputs() if self._last_dropped_step == step else outputs
+
+    def _obstacle_in_training(self) -> str | None:
+        if not self.trainer.lightning_module.automatic_optimization:
+            return "under manual optimization the step makes its own updates"
+        if internals.step_fetches_own_batches(self.trainer):
+            return "the step fetches its own batches"
+        return data_parallel.obstacle(self.trainer)
+
+    def before_batch(self, batch: Any, batch_idx: int) -> None:
+        self._post_mortem.begin_batch(batch, batch_idx, training=True)
+        if batch_idx == 0 and self._training:  # a hook may have made metrics for this epoch
+            self._training.find_metrics()
+
+    def after_batch(self) -> None:
+        self._post_mortem.end_batch()
+
+    def _evaluate(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        if self.failed or not internals.shows_callbacks(self.trainer):
+            return step(batch, *args)
+        self.attempt(self._begin_evaluation_batch, batch)
+        if self._kit is None or data_parallel.obstacle(self.trainer):
+            outputs = step(batch, *args)
+        else:
+            if (rescue := self._evaluations.get(stage := self.trainer.state.fn or "")) is None:
+                rescue = self._evaluations[stage] = EvaluationRescue(self._kit)
+            outputs = rescue.run(step, batch, *args)
+        self._post_mortem.end_batch()
+        return outputs
+
+    def _begin_evaluation_batch(self, batch: Any) -> None:
+        self._post_mortem.begin_batch(batch, stages.evaluation_batch_idx(self.trainer), training=False)
+
+    def explain(self, error: BaseException, *, in_child: bool = False) -> None:
+        try:
+            if not self.failed:
+                self._explain(error, in_child)
+        except Exception as failure:  # it must not take the place of the user's
+            notices.warn(f"{self.name} has stopped watching, and can't explain the error: {failure!r}.")
+
+    def _explain(self, error: BaseException, in_child: bool) -> None:
+        if getattr(error, "finding", None) is not None:  # one of this package's
+            return
+        could_split = self._settings.action == "explain" and not self._obstacle_in_training()
+        if (finding := self._post_mortem.explain(error, could_split=could_split)) is None:
+            return
+        if self._why_not_rescued and finding.code == "out-of-memory":
+            # By now the tensors of a batch that was tried again have been freed.
+            finding = self._latest_cause or finding
+            message = f"{finding.message} {self.name} could not get past it: {self._why_not_rescued}."
+            finding = replace(finding, message=message, evidence=finding.evidence | {"obstacle": self._why_not_rescued})
+        _attach(finding, error)
+        (self.outcome.report_from_any_child if in_child else self.outcome.report)(finding)
+        if self.trainer.world_size > 1:
+            notices.inform(str(finding))  # now, since the launcher may end this rank before it prints its traceback
+            data_parallel.end_job_with(error, self.trainer)
+
+    def cause_of(self, error: Exception) -> Finding | None:
+        self._latest_cause = self._post_mortem.explain(error)
+        return self._latest_cause
+
+    def gave_up(self, reason: str) -> None:
+        self._why_not_rescued = reason
+
+    def note_split(self, parts: int, cause: Finding | None) -> None:
+        if self.trainer.training and self._last_split_step != self.trainer.global_step:
+            self._last_split_step = self.trainer.global_step
+            self._count("split_steps", 1)
+            self._unsent_splits += 1
+        self._report_survived(cause, f"ran it in {parts} parts, and will split such batches from now on", "split")
+        if self._kit and self.trainer.training and not self._has_warned:
+            self._has_warned = True
+            notices.warn(f"{self.name}: {self._kit.splitter.caveats(self.trainer.lightning_module)}")
+
+    def note_drop(self, cause: Finding | None) -> None:
+        self._drops_in_a_row, self._last_dropped_step = self._earlier_drops() + 1, self.trainer.global_step
+        self._count("skipped_steps", 1)
+        self._report_survived(cause or self._latest_cause, "dropped this update, and counts any further ones", "skip")
+
+    def _earlier_drops(self) -> int:
+        return self._drops_in_a_row if self._last_dropped_step == self.trainer.global_step - 1 else 0
+
+    def _refusal_to_drop(self) -> str | None:
+        most_in_a_row, most = self._settings.max_consecutive_skips, self._settings.max_skips
+        if self._earlier_drops() >= most_in_a_row:
+            return f"it has dropped max_consecutive_skips={most_in_a_row} updates in a row"
+        if most is not None and self.outcome.values.get("skipped_steps", 0) >= most:
+            return f"it has dropped max_skips={most} updates"
+        return None
+
+    def _count(self, name: str, steps: int) -> None:
+        self.outcome.values[name] = self.outcome.values.get(name, 0) + steps
+
+    def _report_survived(self, cause: Finding | None, deed: str, action: str) -> None:
+        if cause is not None:
+            message, evidence = f"{cause.message} {self.name} {deed}.", cause.evidence | {"action": action}
+            known = len(self.outcome.findings)
+            self.outcome.report(replace(cause, severity="warning", message=message, evidence=evidence))
+            self._unsent_findings += self.outcome.findings[known:]
+
+    def read(self, final: bool) -> Any:
+        reading = self._unsent_splits, list(map(asdict, self._unsent_findings))
+        self._unsent_splits, self._unsent_findings = 0, []
+        return reading
+
+    def last_look(self) -> dict[str, float]:
+        return self.conclude([], final=True)
+
+    def conclude(self, readings: list[Any], final: bool) -> dict[str, float]:
+        for splits, findings in readings[1:]:
+            self._count("split_steps", splits)
+            for fields in findings:
+                self.outcome.report(Finding(**fields))
+        if self._settings.action == "explain":
+            return {}
+        return {f"oom_guard/{name}": self.outcome.values.get(name, 0) for name in COUNTS}
+
+
+def _attach(finding: Finding, error: Any) -> None:
+    """The error keeps its type and its first words, by which other tools know it."""
+    error.finding = finding
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0].rstrip()}\n\n{finding}",)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror += f"\n\n{finding}"
+    elif not error.args:
+        error.args = (str(finding),)
+    elif hasattr(error, "add_note"):  # NumPy's words itself from its arguments
+        error.add_note(str(finding))

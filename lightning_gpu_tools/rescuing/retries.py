@@ -1,0 +1,151 @@
+"""Runs a batch whole, and then in more and more parts until it fits. Training and evaluation share this."""
+
+import gc
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from lightning_gpu_tools.diagnosis import oom_forms
+from lightning_gpu_tools.diagnosis.flop_model import Shapes
+from lightning_gpu_tools.diagnosis.known_splits import KnownSplits
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.finding import Finding
+from lightning_gpu_tools.rescuing.parts import Part, Splitter
+from lightning_gpu_tools.rescuing.post_mortem import PostMortem
+from lightning_gpu_tools.rescuing.step_undo import BatchKeeper, StepUndo
+from lightning_gpu_tools.trainer import stages
+from lightning_gpu_tools.trainer.batch_parts import NotSplittableError
+from lightning_gpu_tools.trainer.batches import shapes
+from lightning_gpu_tools.trainer.data_parallel import DataParallel, OutOfStepError
+from lightning_gpu_tools.trainer.held_logs import HeldLogs
+from lightning_gpu_tools.trainer.sample_lists import SampleLists
+from lightning_gpu_tools.trainer.session import Session
+
+_Result = TypeVar("_Result")
+_MOST_PARTS = 1024
+
+
+class Listener(Protocol):
+    def cause_of(self, error: Exception) -> Finding | None: ...
+    def gave_up(self, reason: str) -> None: ...
+    def note_split(self, parts: int, cause: Finding | None) -> None: ...
+    def note_drop(self, cause: Finding | None) -> None: ...
+
+
+class Kit(NamedTuple):
+    """What the stages of one run share."""
+
+    session: Session
+    listener: Listener
+    post_mortem: PostMortem
+    splitter: Splitter
+    logs: HeldLogs
+    ranks: DataParallel
+
+
+class Retries:
+    """One stage's.
+
+    Attributes:
+        kept: The batch as the loader gave it, while it runs.
+    """
+
+    def __init__(self, kit: Kit, *, training: bool) -> None:
+        self._kit, self._trainer = kit, kit.session.trainer
+        self.undo, self.keeper = StepUndo(kit.session, training=training), BatchKeeper()
+        self._known, self._sample_lists = KnownSplits(), SampleLists()
+        self._form: Shapes | None = None
+
+    def run(self, batch: Any, attempt: Callable[[list[Part]], _Result], recover: Callable[[], str | None]) -> _Result:
+        """``recover`` is called after each failure, and returns why there can be no other attempt, if that is so."""
+        kit, form = self._kit, shapes(batch)
+        if form != self._form:  # while batches fit, they show how a later one is to be read
+            self._form = form
+            self._lists_samples(batch)
+        kept = self.keeper.keep(batch)
+        self.undo.save()
+        parts = self._parts(kept, wanted) if (wanted := self._known.parts_for(form)) > 1 else None
+        parts = parts if isinstance(parts, list) else [Part(batch, 1.0, None)]
+        failure: Exception | None = None
+        cause: Finding | None = None
+        kit.logs.begin_batch()
+        while True:
+            collectives = kit.ranks.collectives
+            try:
+                result = attempt(parts)
+                break
+            except Exception as error:
+                kit.logs.discard()
+                if not kit.post_mortem.is_shortage(error):
+                    self._give_up_on_part(error, failure, len(parts))
+                    raise
+                latest = kit.listener.cause_of(error)
+                cause, failure = cause or latest, error
+                if reason := self.obstacle(collectives) or recover():
+                    kit.listener.gave_up(reason)
+                    raise
+            self.clean_up_after(failure)  # first, since even weighing the parts takes some memory
+            wanted = min(2 * max(wanted, len(parts)), _MOST_PARTS)
+            if isinstance(more := self._more_parts(kept, wanted, len(parts)), str):
+                kit.listener.gave_up(more)
+                raise failure
+            parts = more
+        failure = None  # its traceback holds this frame, and so the batch
+        self.is_intact, self.kept, self.parts = self.keeper.is_intact(), kept, len(parts)
+        self.undo.note_success()
+        self._known.note_success(form, len(parts))
+        if len(parts) > 1:
+            kit.listener.note_split(len(parts), cause)
+        kit.logs.release()
+        return result
+
+    def split(self, batch: Any, parts: int) -> list[Part]:
+        return self._kit.splitter.split(batch, parts, self._trainer, lists_samples=self._lists_samples(batch))
+
+    def _lists_samples(self, batch: Any) -> bool | None:
+        return self._sample_lists.is_one(batch, stages.loader_batch_size(self._trainer))
+
+    def obstacle(self, collectives_before: int) -> str | None:
+        ranks = self._kit.ranks
+        if ranks.failed_before_step():
+            return "it failed inside DDP, where the other ranks are waiting"
+        if ranks.collectives > collectives_before:
+            return "the step runs a collective, such as SyncBatchNorm's, which every rank must run equally often"
+        return None
+
+    def clean_up_after(self, error: Exception | None) -> None:
+        """The frames of an error's traceback hold the tensors of the attempt."""
+        self._kit.session.batch_was_upset |= self._trainer.training
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        gc.collect()
+        if self._kit.session.accelerator.has("empty_cache"):
+            self._kit.session.accelerator.module.empty_cache()
+        self.undo.restore()
+        self._kit.ranks.sync_buffers_next(False)
+
+    def _more_parts(self, kept: Any, wanted: int, had: int) -> list[Part] | str:
+        if not self.keeper.is_intact():
+            return "the step had written over its batch"
+        parts = self._parts(kept, wanted)
+        if isinstance(parts, list) and len(parts) <= had:
+            return "it can't be split further" if had == 1 else f"even one of {had} parts doesn't fit"
+        return parts
+
+    def _parts(self, kept: Any, wanted: int) -> list[Part] | str:
+        try:
+            return self.split(kept, wanted)
+        except NotSplittableError as error:
+            return f"{error}. Give OOMGuard a split_fn for such batches"
+
+    def _give_up_on_part(self, error: Exception, failure: Exception | None, parts: int) -> None:
+        """The batch would have run whole on a larger card, so it is the lack of memory that the user must hear of."""
+        is_ours = isinstance(error, GPUToolsError) and not isinstance(error, OutOfStepError)
+        if failure is None or is_ours or oom_forms.worker_death_in(str(error)):
+            return
+        self._kit.listener.gave_up(
+            str(error) if isinstance(error, OutOfStepError) else f"in {parts} parts, the step raised {error!r}"
+        )
+        raise failure from error

@@ -1,0 +1,58 @@
+"""The trials for one batch size: a run's, or a bucket's. Every rank goes through them in step."""
+
+from lightning_gpu_tools.diagnosis.batch_fill import samples_available
+from lightning_gpu_tools.diagnosis.batch_result import Limit
+from lightning_gpu_tools.diagnosis.batch_search import LargestSearch
+from lightning_gpu_tools.errors import BatchDoesNotFitError, GPUToolsError
+from lightning_gpu_tools.sizing.ledger import does_not_fit_error
+from lightning_gpu_tools.sizing.lockstep import UserCodeError
+from lightning_gpu_tools.sizing.trials import TooFewBatches, TrialOutcome, Trials
+from lightning_gpu_tools.trainer.session import Member
+
+HOOKS_COME_LATER = (
+    "Trials run before the hooks that start a run or an epoch, such as on_fit_start and on_train_start. "
+    "If the step needs something from those, make it in setup() or __init__()."
+)
+
+
+class SizeSearch:
+    def __init__(self, member: Member, search: LargestSearch, batch_arg_name: str, bucket: str | None = None) -> None:
+        self._member, self._exchange, self._allowed = member, member.session.exchange, search.allowed
+        self.search, self._batch_arg_name, self._bucket = search, batch_arg_name, bucket
+        self.outcomes: list[TrialOutcome] = []
+
+    def run(self, trials: Trials) -> None:
+        # Each rank knows its own heaviest batches, so they may want different sizes.
+        while None not in (sizes := self._exchange.all_gather(self.search.next_size())):
+            self.try_size(trials, min(sizes))
+
+    def try_size(self, trials: Trials, size: int) -> None:
+        try:
+            outcome = trials.run(size)
+        except UserCodeError as error:
+            if size == 1 and self.outcomes:  # as with BatchNorm
+                self._allowed.lowest = 2
+                return
+            ran = [each.trial.batch_size for each in self.outcomes if each.trial.fits and each.trial.batch_size < size]
+            advice = f"A batch of {max(ran)} ran; if that is a limit, pass it as max_batch_size." if ran else None
+            what = f"A trial{f' of the bucket {self._bucket}' if self._bucket else ''} at batch size {size}"
+            raise GPUToolsError(f"{what} failed with {error}. {advice or HOOKS_COME_LATER}") from error.__cause__
+        if isinstance(outcome, TooFewBatches):
+            ran = [each.trial.batch_size for each in self.outcomes if each.trial.batch_size < size]
+            self._allowed.bound_by_dataset(max([*ran, min(outcome.data_allows, size - 1)]))
+            return
+        earlier = [each.fill for each in self.outcomes if not each.measurement.ran_out]
+        name = self._batch_arg_name
+        if not outcome.measurement.ran_out and (available := samples_available(outcome.fill, earlier, name)):
+            self._allowed.bound_by_dataset(available)
+        else:
+            self.outcomes.append(outcome)
+            self.search.measurements.append(outcome.measurement)
+
+    def limited_by(self) -> Limit:
+        return self._exchange.all_gather(self.search.limited_by())[0]  # type: ignore[no-any-return]  # rank 0's forecast
+
+    def nothing_fits(self) -> BatchDoesNotFitError:
+        smallest = min((each.measurement for each in self.outcomes), key=lambda each: each.batch_size)
+        gauge, ran_out = smallest.tightest, smallest.ran_out
+        return does_not_fit_error(self._member, smallest.batch_size, gauge, ran_out=ran_out, bucket=self._bucket)

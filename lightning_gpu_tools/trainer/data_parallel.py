@@ -1,0 +1,144 @@
+"""What one rank must know of DDP to run a step again by itself, or to leave the job without hanging it."""
+
+import atexit
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_gpu_tools.errors import GPUToolsError
+from lightning_gpu_tools.trainer.internals import is_a
+from lightning_gpu_tools.trainer.rank_waits import before_each_collective
+
+_EXIT_PATIENCE_SEC = 20.0
+
+
+class OutOfStepError(GPUToolsError):
+    """A rank that was running a step again came to a collective, which the others would never have joined."""
+
+
+def obstacle(trainer: Trainer) -> str | None:
+    """Why no step can be run again under this strategy, if that is so."""
+    strategy, model = trainer.strategy, trainer.strategy.model
+    if is_a(strategy, "DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy", "XLAFSDPStrategy"):
+        return f"{type(strategy).__name__} needs every rank in every layer"
+    if trainer.world_size > 1 and not is_a(strategy, "DDPStrategy"):
+        return f"it doesn't know how {type(strategy).__name__} keeps its ranks in step"
+    if is_a(model, "DistributedDataParallel") and getattr(model, "static_graph", False):
+        return "DDP with static_graph=True needs every step to be the same"
+    return None
+
+
+class DataParallel:
+    """Does nothing on one process.
+
+    Attributes:
+        collectives: That steps have run themselves, as SyncBatchNorm and ``all_gather`` do.
+    """
+
+    def __init__(self, cleanup: ExitStack, trainer: Trainer) -> None:
+        self._trainer, self.collectives = trainer, 0
+        self._in_step = self._is_alone = self.trains_with_collectives = False
+        if trainer.world_size > 1 and dist.is_available() and dist.is_initialized():
+            before_each_collective(cleanup, self._before_collective)
+
+    @property
+    def _model(self) -> Any:
+        model = self._trainer.strategy.model
+        return model if self._trainer.world_size > 1 and is_a(model, "DistributedDataParallel") else None
+
+    @property
+    def exchanges_gradients(self) -> bool:
+        """In the next backward pass. If that fails halfway, the other ranks are waiting in it."""
+        return self._model is not None and self._model.require_backward_grad_sync
+
+    def failed_before_step(self) -> bool:
+        """In DDP's own broadcast of buffers, say. Lightning's stand-in for ``forward`` was then never called."""
+        return getattr(self._trainer.lightning_module.forward, "__name__", "") == "wrapped_forward"
+
+    def without_exchange(self, applies: bool = True) -> Any:
+        return self._model.no_sync() if applies and self._model is not None else nullcontext()
+
+    @contextmanager
+    def exchanging_all_parts(self) -> Iterator[None]:
+        """Around a part's backward pass. DDP waits for each weight's gradient, though only earlier parts may use it."""
+        if not self.exchanges_gradients or self._model.find_unused_parameters:
+            yield
+            return
+        unused = {
+            id(each): each for each in self._model.parameters() if each.grad is not None and not each.grad.is_sparse
+        }
+
+        def note_use(weight: Tensor) -> None:
+            unused.pop(id(weight), None)
+
+        with ExitStack() as stack:
+            for each in [each for each in unused.values() if each.requires_grad]:
+                stack.enter_context(each.register_post_accumulate_grad_hook(note_use))
+            yield
+        if nothings := [each[None][:0].sum() for each in unused.values() if each.requires_grad]:
+            torch.autograd.backward(nothings)
+
+    def sync_buffers_next(self, syncs: bool) -> None:
+        """DDP broadcasts buffers before a forward pass, and each rank must do so equally often."""
+        if self._model is not None:
+            self._model.require_forward_param_sync = syncs
+
+    def forget_forward_pass(self) -> None:
+        """On every rank, where no backward pass will follow. DDP would exchange gradients in any later one."""
+        if self._model is not None:
+            self._model.reducer._reset_state()
+            self.sync_buffers_next(True)
+
+    @contextmanager
+    def step(self, *, alone: bool) -> Iterator[None]:
+        """``alone``: the other ranks may not be running this."""
+        self._in_step, self._is_alone = True, alone
+        try:
+            yield
+        finally:
+            self._in_step = False
+
+    def _before_collective(self, name: str) -> None:
+        if self._in_step:
+            self.collectives += 1
+            self.trains_with_collectives |= self._trainer.training
+            if self._is_alone:
+                raise OutOfStepError(f"the step calls {name}, which every rank must call equally often")
+
+
+def launched_ranks(trainer: Trainer) -> list[Any]:
+    """The processes that this one has started as the job's other ranks."""
+    launcher = trainer.strategy.launcher
+    return list(getattr(launcher, "procs", ())) if is_a(launcher, "_SubprocessScriptLauncher") else []
+
+
+def end_job_with(error: BaseException, trainer: Trainer) -> None:
+    """If this error ends the process, see that it does end, and the other ranks with it.
+
+    Lightning's own launcher is rank 0, and ends the job only when another rank dies. And NCCL's clean-up at exit can
+    wait for ranks that are waiting for this one.
+    """
+    children = launched_ranks(trainer)
+    error_id = id(error)  # a reference would keep the step's tensors alive in a process that catches it
+
+    def at_exit() -> None:
+        uncaught = getattr(sys, "last_value", None)
+        while uncaught is not None and id(uncaught) != error_id:
+            uncaught = uncaught.__context__
+        if uncaught is None:
+            return
+        for child in children:
+            child.kill()
+        if hasattr(signal, "alarm") and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(round(_EXIT_PATIENCE_SEC))
+
+    atexit.register(at_exit)
