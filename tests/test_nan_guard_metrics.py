@@ -228,6 +228,8 @@ class Classifies(Planted):
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_bad_predictions_in_training(is_compiled):
+    # A process's first count makes torchmetrics look for XLA, and dynamo fails on that, with or without a callback.
+    MulticlassAccuracy(3)(torch.eye(3), torch.arange(3))
     guard = NaNGuard()
     fit(CPU(), (compiled(Classifies) if is_compiled else Classifies)("metric", bad_batches=(2,)), [guard])
     assert reasons(guard) == [("train_accuracy", "diverged", "predictions")]
