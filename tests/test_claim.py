@@ -158,12 +158,12 @@ def test_mig_slices_are_claimed_one_by_one(host):
 
 def test_several_gpus_are_taken_all_or_none(host):
     first = host.holder(2)
-    waiter = host.python(HOLD.format(count=2))
-    assert waiter.stderr.readline() == "claim_gpus: waiting for 2 GPUs.\n"
+    waiter = host.python(HOLD.format(count=3))
+    assert waiter.stderr.readline() == "claim_gpus: waiting for 3 GPUs.\n"
     assert host.attempt()[0] == [2]  # the waiter sits on none
     first.stdin.write("\n")
     first.stdin.flush()
-    assert waiter.stdout.readline() == "[0, 1]\n"
+    assert waiter.stdout.readline() == "[0, 1, 2]\n"
     assert first.poll() is None  # the block's end freed them, and not the process's
 
 
