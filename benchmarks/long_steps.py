@@ -1,9 +1,11 @@
 """What the watchers add to a step of 50 ms, on one process and under DDP: `python -m benchmarks.long_steps`.
 
-A step multiplies matrices until 48 ms are over, so that it empties the caches as real work does, and yet takes the same
-time however fast the machine is just then. Fits of each setup take turns in the same processes, with a TensorBoard
-logger. A fit's figure is its mean step after warm-up, plus the CPU time of this package's threads, which the fixed
-deadline would hide. The figure shown is the median, over the rounds, of the difference from the plain fit.
+On a CPU, a step multiplies matrices until 48 ms are over, so that it empties the caches as real work does, and yet
+takes the same time however fast the machine is just then. On a GPU, it queues a kernel that spins for that long.
+
+Fits of each setup take turns in the same processes, with a TensorBoard logger. A fit's figure is its mean step after
+warm-up, plus the CPU time of this package's threads, which the fixed work would hide. The figure shown is the median,
+over the rounds, of the difference from the plain fit.
 """
 
 import os
@@ -19,6 +21,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import common
 from benchmarks.overhead import OURS, SETUPS, sampler_cpu_sec
+from tests.devices import CUDA
 from tests.ranks import run_ranks
 
 TARGET_SHARE, WORK_SEC, WARM_UP_STEPS, STEPS = 0.01, 0.048, 80, 150
@@ -32,24 +35,28 @@ class Long(LightningModule):
         self.matrices, self.began_sec = torch.randn(128, 128, 128).unbind(), list[float]()
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        began_sec = time.perf_counter()
         if batch_idx in (WARM_UP_STEPS, WARM_UP_STEPS + STEPS):
-            self.began_sec.append(began_sec + sampler_cpu_sec())
-        while time.perf_counter() < began_sec + WORK_SEC:
-            random.choice(self.matrices) @ random.choice(self.matrices)
+            torch.get_device_module(self.device).synchronize()
+            self.began_sec.append(time.perf_counter() + sampler_cpu_sec())
+        (self.multiply if batch.is_cpu else CUDA().work)(WORK_SEC)
         self.log("loss", loss := (self.net(batch) - 1).square().mean())
         return loss
+
+    def multiply(self, duration_sec: float) -> None:
+        end_sec = time.perf_counter() + duration_sec
+        while time.perf_counter() < end_sec:
+            random.choice(self.matrices) @ random.choice(self.matrices)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
-def one_round(ranks: int, seed: int) -> dict[str, float]:
+def one_round(device: str, ranks: int, seed: int) -> dict[str, float]:
     step_sec = {}
     for setup in random.Random(seed).sample(COMPARED, len(COMPARED)):
         with tempfile.TemporaryDirectory() as folder:
             options = {"callbacks": SETUPS[setup](), "logger": common.usual_logger(folder)}
-            trainer = common.quiet_trainer("cpu", devices=ranks, max_steps=WARM_UP_STEPS + STEPS + 1, **options)
+            trainer = common.quiet_trainer(device, devices=ranks, max_steps=WARM_UP_STEPS + STEPS + 1, **options)
             trainer.fit(model := Long(), DataLoader(torch.randn(100_000, 64), batch_size=32))
         step_sec[setup] = (model.began_sec[1] - model.began_sec[0]) / STEPS
     return step_sec
@@ -58,10 +65,10 @@ def one_round(ranks: int, seed: int) -> dict[str, float]:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    print(common.describe_machine("cpu"))
-    for ranks in (1, 2)[: os.cpu_count()]:
-        results = [run_ranks(one_round, ranks, seed, ranks=ranks)[0] for seed in range(rounds)]
+    options = parser.parse_args()
+    print(common.describe_machine(options.device))
+    for ranks in (1, 2)[: os.cpu_count() if options.device == "cpu" else torch.cuda.device_count()]:
+        results = [run_ranks(one_round, options.device, ranks, seed, ranks=ranks)[0] for seed in range(options.rounds)]
         plain_sec = statistics.median(each["plain"] for each in results)
         print(f"On {ranks} rank{'s' * (ranks > 1)}, a plain step takes {1000 * plain_sec:.1f} ms. Added to it:")
         for setup in COMPARED[1:]:
