@@ -276,7 +276,7 @@ class TestARealWorker:
     def test_that_is_killed_while_ram_is_short(self, monkeypatch):
         monkeypatch.setattr(host_memory, "ram_capacity", lambda: Capacity(8 * GiB, 10 * MiB))
         finding = death_of_worker(signal.SIGKILL)
-        assert "RAM ran out. As last seen, 7.99 GiB of the 8.00 GiB of RAM" in finding.message
+        assert "was killed: RAM ran out. As last seen, 7.99 GiB of the 8.00 GiB of RAM" in finding.message
         assert finding.evidence["advised_num_workers"] < 4
 
     def test_whose_queue_is_larger_than_shared_memory(self, monkeypatch):
@@ -297,6 +297,17 @@ class TestARealWorker:
         finding = explained(CPU(), Regressor(), loader, AtBatch(2, kill), error=RuntimeError)
         assert finding.evidence["end"] == "killed"
 
+    def test_that_finds_shared_memory_full_at_once(self):
+        def collate(_):
+            raise RuntimeError(
+                "unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)"
+            )
+
+        loader = DataLoader(range(8), num_workers=1, collate_fn=collate)
+        finding = explained(CPU(), Regressor(), loader, error=RuntimeError)
+        assert "into shared memory before any batch arrived: shared memory ran out." in finding.message
+        assert finding.message.endswith("can't be told without the size of a batch.")
+
     def test_that_crashes_is_left_alone(self):
         guard, data = OOMGuard(), Dying(signal.SIGUSR2)
         with pytest.raises(RuntimeError, match="DataLoader worker"):
@@ -307,10 +318,16 @@ class TestARealWorker:
 @pytest.mark.parametrize(("shared_bytes", "resource"), [(64 * MiB, "shared-memory"), (8 * GiB, None)])
 def test_a_bus_error_before_the_first_batch_goes_by_the_size_of_shared_memory(shared_bytes, resource):
     host = HostReading(GiB, Capacity(16 * GiB, 15 * GiB), Capacity(shared_bytes, shared_bytes))
-    facts = HostFacts(host, GiB, 0, 0, 1, LoaderSettings(2, 4, False, False, 0), 256)
+    facts = HostFacts(host, GiB, 0, 0, 1, LoaderSettings(2, 4, False, False, 0), 256, has_had_batch=False)
     finding = worker_killed(WorkerDeath(7, "bus-error"), facts)
     assert "before any batch arrived" in finding.message
     assert (finding.evidence["resource"], "--shm-size" in finding.advice) == (resource, bool(resource))
+
+
+def test_batches_without_tensors_have_arrived_all_the_same():
+    host = HostReading(GiB, Capacity(16 * GiB, 15 * GiB), Capacity(64 * MiB, 64 * MiB))
+    facts = HostFacts(host, GiB, 0, 0, 1, LoaderSettings(2, 4, False, False, 0), 256, has_had_batch=True)
+    assert "died of a bus error: most likely shared" in worker_killed(WorkerDeath(7, "bus-error"), facts).message
 
 
 def test_the_kernels_count_shows_a_shortage_that_fell_between_readings(tmp_path):
@@ -320,7 +337,7 @@ def test_the_kernels_count_shows_a_shortage_that_fell_between_readings(tmp_path)
     (tmp_path / "sys/fs/cgroup/memory.events").write_text("low 0\noom 3\noom_kill 2\n")
     host = HostReading(10 * GiB, Capacity(16 * GiB, 6 * GiB), None)
     loader = LoaderSettings(8, 2, False, False, 100 * MiB)
-    facts = HostFacts(host, 2 * GiB, 0, host_memory.kernel_kills(tmp_path), 1, loader, 32)
+    facts = HostFacts(host, 2 * GiB, 0, host_memory.kernel_kills(tmp_path), 1, loader, 32, has_had_batch=True)
     finding = worker_killed(WorkerDeath(7, "killed"), facts)
     assert "The kernel has killed 2 processes" in finding.message
     assert (finding.evidence["resource"], finding.evidence["advised_num_workers"]) == ("ram", 6)

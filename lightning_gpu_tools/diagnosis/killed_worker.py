@@ -27,7 +27,7 @@ class HostFacts(NamedTuple):
         host: The fullest of the last readings. Its ``job_bytes`` are this rank's, with its workers.
         foreign_shared_bytes: What ``/dev/shm`` held before any loader ran.
         kernel_kills: Processes that the kernel has killed for memory since the run began. ``None`` if it doesn't tell.
-        loader: Its ``batch_bytes`` are 0 if no batch has arrived.
+        loader: Its ``batch_bytes`` are 0 if no batch has arrived, or if it held no tensors.
     """
 
     host: HostReading
@@ -37,6 +37,7 @@ class HostFacts(NamedTuple):
     ranks: int
     loader: LoaderSettings | None
     batch_size: int | None
+    has_had_batch: bool
 
 
 def worker_killed(death: WorkerDeath, facts: HostFacts | None = None) -> Finding:
@@ -51,13 +52,12 @@ def worker_killed(death: WorkerDeath, facts: HostFacts | None = None) -> Finding
         )
         return Finding("worker-killed", "error", message, advice, evidence | {"resource": resource})
     resource, ram, shared = _short_resource(death, facts), facts.host.ram, facts.host.shared_memory
+    if not facts.has_had_batch:
+        seen += " before any batch arrived"
     message = f"{seen}: {_title(resource)} ran out." if resource else f"{seen}, but memory was not short."
     if death.end == "bus-error" and not _queued_bytes(facts):
-        message = f"{seen} before any batch arrived"
-        if resource:
-            message += ": most likely shared memory ran out."
-        else:
-            message += ". Memory was not short, unless that batch is too large for /dev/shm."
+        guess = ": most likely shared memory ran out."
+        message = seen + (guess if resource else ". Memory was not short, unless a batch is too large for /dev/shm.")
     message += f" As last seen, {_use(ram)} of RAM was in use" + (
         f", and {_use(shared)} of /dev/shm." if shared else "."
     )
@@ -68,6 +68,8 @@ def worker_killed(death: WorkerDeath, facts: HostFacts | None = None) -> Finding
             f" {counted(facts.ranks * loader.workers, 'worker')} with prefetch_factor={loader.prefetch_factor} "
             f"can queue {format_bytes(_queued_bytes(facts))}, in batches of {format_bytes(loader.batch_bytes)}."
         )
+    elif resource:
+        message += " What would fit can't be told without the size of a batch."
     fitting = _fitting(resource, facts) if resource else {}
     evidence |= {"resource": resource, "kernel_kills": facts.kernel_kills, "job_mib": facts.host.job_bytes / MiB}
     for name, capacity in (("ram", ram), ("shared_memory", shared)):

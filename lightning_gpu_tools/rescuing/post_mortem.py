@@ -154,6 +154,7 @@ class PostMortem:
             len(self._session.node_peers),
             loader._replace(batch_bytes=self._latest_batch_bytes[is_training]) if loader else None,
             getattr(getattr(busiest, "batch_sampler", None), "batch_size", None),
+            has_had_batch=self._batches[is_training] > 0,
         )
         return worker_killed(death, facts)
 
