@@ -308,6 +308,17 @@ class TestARealWorker:
         assert "into shared memory before any batch arrived: shared memory ran out." in finding.message
         assert finding.message.endswith("can't be told without the size of a batch.")
 
+    def test_of_a_validation_that_fetches_its_own_batches(self):
+        class Fetching(Regressor):
+            def validation_step(self, dataloader_iter):
+                if next(dataloader_iter)[1] == 24:
+                    data.may_die.set()
+
+        guard, data = OOMGuard(), Dying(signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="DataLoader worker"):
+            make_trainer(CPU(), [guard]).validate(Fetching(), DataLoader(data, batch_size=4, num_workers=1))
+        assert "was killed, but memory was not short" in guard.findings[0].message
+
     def test_that_crashes_is_left_alone(self):
         guard, data = OOMGuard(), Dying(signal.SIGUSR2)
         with pytest.raises(RuntimeError, match="DataLoader worker"):

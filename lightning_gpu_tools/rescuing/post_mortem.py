@@ -146,6 +146,8 @@ class PostMortem:
         running = internals.training_loaders(self._trainer) if is_training else stages.running_loaders(self._trainer)
         busiest = max(running, key=lambda each: getattr(each, "num_workers", 0), default=None)
         loader, kills = loaders.settings([busiest], None), host_memory.kernel_kills()
+        # An evaluation step that fetches its own batches is not watched, so only Lightning has counted those.
+        has_evaluated = not is_training and stages.evaluation_batch_idx(self._trainer) >= 0
         facts = HostFacts(
             host,
             host_memory.proportional_bytes(self._process),
@@ -154,7 +156,7 @@ class PostMortem:
             len(self._session.node_peers),
             loader._replace(batch_bytes=self._latest_batch_bytes[is_training]) if loader else None,
             getattr(getattr(busiest, "batch_sampler", None), "batch_size", None),
-            has_had_batch=self._batches[is_training] > 0,
+            has_had_batch=self._batches[is_training] > 0 or has_evaluated,
         )
         return worker_killed(death, facts)
 
