@@ -112,8 +112,8 @@ class CardMemory:
 
     def completed(self, told: Shortage) -> Shortage:
         """The figures of an error that has just been raised, with those that it lacks. The GPU is nvidia-smi's."""
-        capacity, overhead_bytes, held_bytes = self.capacity(), self.overhead_bytes(), self.held_bytes()
-        gpu = self.reading()
+        capacity, gpu, held_bytes = self.capacity(), self.reading(), self.held_bytes()
+        overhead_bytes = self._overhead_bytes_on(gpu)
         if told.allocated_bytes is None:
             # Many tensors are freed by now. Surely unused was what can't be handed back, or lay above their peak.
             self._module.empty_cache()
@@ -143,7 +143,10 @@ class CardMemory:
         return subscription.take().gpus.get(uuid)
 
     def overhead_bytes(self) -> int | None:
-        if (gpu := self.reading()) is None:
+        return self._overhead_bytes_on(self.reading())
+
+    def _overhead_bytes_on(self, gpu: GPUReading | None) -> int | None:
+        if gpu is None:
             return None
         held_bytes, live_bytes = self.held_bytes(), self.allocated_bytes()
         pids = own_pids(gpu, [RankOnGPU(os.getpid(), live_bytes, held_bytes)], sizes_are_current=False)
