@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_gpu_tools.hardware.finiteness import local_tensor
 from lightning_gpu_tools.trainer import internals
 from lightning_gpu_tools.trainer.internals import is_a
 
@@ -41,9 +42,7 @@ def replicated_parameters(trainer: Trainer) -> dict[str, dict[str, Tensor]]:
     for name, parameter in trainer.lightning_module.named_parameters():
         shards = _shards(parameter)
         if name not in ignored and replicas > math.prod(size for _, size in shards):
-            tensor: Any = parameter
-            own = tensor.detach().to_local() if is_a(tensor, "DTensor") else tensor
-            found[f"{slice_index}{[index for index, _ in shards]}"][name] = own
+            found[f"{slice_index}{[index for index, _ in shards]}"][name] = local_tensor(parameter)
     return found
 
 
