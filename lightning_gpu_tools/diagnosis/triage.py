@@ -36,11 +36,13 @@ def issues_of(run: Run) -> list[Issue]:
     findings = reconciled(_all_findings(run), run)
     alone = [Issue(each, _cost(each, run), _speedup(each, findings, run), []) for each in findings]
     alone.sort(key=_urgency)
+    roots, issues = [], []
     for each in alone:
-        if (cause := _root_cause(each, alone)) is not each:
+        if (cause := _root_cause(each, alone)) is each:
+            roots.append(each)
+        else:
             cause.related.append(each.finding)
-    issues = []
-    for each in (each for each in alone if _root_cause(each, alone) is each):
+    for each in roots:
         family = [other for other in alone if other is each or any(other.finding is one for one in each.related)]
         issues.append(each._replace(cost=family[0].cost))  # a cause costs what its effects do
     return sorted(issues, key=_urgency)
