@@ -55,7 +55,9 @@ def test_each_callbacks_page_lists_its_arguments(name):
     assert first_column(page, f"# {name}") == list(inspect.signature(getattr(lightning_gpu_tools, name)).parameters)
 
 
-def test_the_metric_keys_are_those_that_a_run_logs(gpu):
+def test_the_metric_keys_are_those_that_a_run_logs(gpu, machine):
+    machine.set(0, sm_active=50, tensor_active=10)
+
     class Everything(Language):
         def validation_step(self, batch):
             return self.loss(batch)

@@ -16,6 +16,9 @@ EVEN_OUT_BATCHES = Fix(
     "change-data", "Give every rank the same number of batches, or end the epoch for all with limit_train_batches."
 )
 
+# Where the advice is a guess.
+MEASURE_WITH_TUNE = Fix("inspect", "`lightning-gpu-tools tune SCRIPT` measures what each change would bring.")
+
 _MAX_LOST_SHARE = 0.99
 _SUBJECTS = ("node", "gpu", "resource", "action")
 
@@ -152,6 +155,10 @@ def _if_hooks_take_most_idle_time(hooks: Finding, idle: Finding) -> bool:
     return bool(idle.evidence["other_fraction"] > (1 - idle.evidence["busy_fraction"]) / 2)
 
 
+def _if_waits_take_most_idle_time(sync: Finding, idle: Finding) -> bool:
+    return bool(sync.evidence["waiting_fraction"] > sync.evidence["idle_fraction"] / 2)
+
+
 def _non_finite_update(evidence: tuple[str, ...], severity: Severity = "warning") -> Code:
     return Code(
         evidence,
@@ -168,9 +175,10 @@ def _non_finite_update(evidence: tuple[str, ...], severity: Severity = "warning"
 CODES = {
     # ThroughputMeter
     "input-bound": Code(
-        ("rank", "data_wait_fraction", "speedup", "num_workers", "advised_num_workers", "limited_by"),
+        ("rank", "data_wait_fraction", "speedup", "num_workers", "advised_num_workers", "limited_by", "location"),
         gain=_stated_speedup,
         gain_is_in_training=True,
+        is_revised=True,
         explains={"compute-bound": _always, "step-pauses": lambda cause, effect: effect.evidence["part"] != "work"},
     ),
     "transfer-bound": Code(
@@ -205,10 +213,24 @@ CODES = {
     ),
     "checkpoint-heavy": Code(("checkpoint_fraction", "checkpoint_sec", "speedup"), gain=_stated_speedup),
     "hooks-heavy": Code(
-        ("hooks_fraction", "speedup"), gain=_stated_speedup, explains={"launch-bound": _if_hooks_take_most_idle_time}
+        ("hooks_fraction", "speedup", "location"),
+        gain=_stated_speedup,
+        explains={"launch-bound": _if_hooks_take_most_idle_time},
+        is_revised=True,
+    ),
+    "device-sync": Code(
+        ("count", "location", "waiting_fraction", "idle_fraction", "speedup"),
+        gain=_stated_speedup,
+        gain_is_in_training=True,
+        explains={"compute-bound": _always, "launch-bound": _if_waits_take_most_idle_time},
+    ),
+    "recompiling": Code(
+        ("function", "count", "location", "guard", "compile_sec", "hit_limit"),
+        explains={"compute-bound": _always},
+        is_revised=True,
     ),
     "slowing-down": Code(
-        ("first_step_ms", "recent_step_ms", "part", "since_step", "cause", "rank"),
+        ("first_step_ms", "recent_step_ms", "part", "since_step", "cause", "rank", "location"),
         gain=lambda finding, run: finding.evidence["recent_step_ms"] / finding.evidence["first_step_ms"],
         gain_is_in_training=True,
         explains={"compute-bound": _always, "launch-bound": _always},

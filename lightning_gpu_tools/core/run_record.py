@@ -53,6 +53,7 @@ class GPUUse:
     utilization_pct: float | None = None
     memory_used_mib: float | None = None
     memory_total_mib: float | None = None
+    sm_active_pct: float | None = None
 
 
 @dataclass(frozen=True)

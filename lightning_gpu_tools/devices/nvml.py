@@ -49,6 +49,8 @@ _COMPUTE_MODES = {
 _INTEGRATED_NAMES = re.compile(r"\b(GB10|Orin|Thor|Xavier|Tegra)\b")
 # Utilization and power cover 1/6 s to 1 s, or an instant. Across a longer gap, the driver's own records are needed.
 _LONG_GAP_SEC = 0.5
+_GPM_METRICS = {"sm_active_pct": 2, "tensor_active_pct": 5}  # NVML's ids
+_MIN_GPM_GAP_SEC = 0.1  # that NVML asks for between two samples
 
 
 class NVML:
@@ -89,6 +91,8 @@ class NVML:
         # The library counts references: a shutdown too many would take another tool's.
         if self._is_open:
             self._is_open = False
+            for reader in filter(None, self._requested.values()):
+                reader.counters.close()
             with suppress(*_FAULTS):
                 pynvml.nvmlShutdown()
 
@@ -118,6 +122,52 @@ def _mig_slices(board: Any) -> list[Any]:
     return slices
 
 
+class _Counters:
+    """The GPM counters of a GPU or a MIG slice. A card that lacks them, or fails once, is not asked again."""
+
+    def __init__(self, board: Any, mig_instance: int | None) -> None:
+        self._board = board
+        self._mig_instance = mig_instance
+        self._samples: list[Any] | None = None  # two buffers, the older first
+        self._sampled_at_sec = 0.0
+
+    def read(self, now_sec: float) -> dict[str, float]:
+        """Return the figures since the last reading."""
+        try:
+            if self._samples is None:
+                self._samples = []
+                if pynvml.nvmlGpmQueryDeviceSupport(self._board).isSupportedDevice:
+                    self._samples.extend(pynvml.nvmlGpmSampleAlloc() for _ in range(2))
+                    self._sample(self._samples, now_sec)
+            elif self._samples and now_sec - self._sampled_at_sec > _MIN_GPM_GAP_SEC:
+                self._sample(self._samples, now_sec)
+                return self._figures(*self._samples)
+        except _ANY_FAILURE:
+            self.close()
+        return {}
+
+    def close(self) -> None:
+        while self._samples:
+            with suppress(*_ANY_FAILURE):
+                pynvml.nvmlGpmSampleFree(self._samples.pop())
+
+    def _sample(self, samples: list[Any], now_sec: float) -> None:
+        samples.reverse()
+        self._sampled_at_sec = now_sec
+        if self._mig_instance is None:
+            pynvml.nvmlGpmSampleGet(self._board, samples[-1])
+        else:
+            pynvml.nvmlGpmMigSampleGet(self._board, self._mig_instance, samples[-1])
+
+    def _figures(self, older: Any, newer: Any) -> dict[str, float]:
+        request = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS), older, newer)
+        metrics = dict(zip(_GPM_METRICS, request.metrics, strict=False))
+        for name, metric in metrics.items():
+            metric.metricId = _GPM_METRICS[name]
+        pynvml.nvmlGpmMetricsGet(request)
+        return {name: each.value for name, each in metrics.items() if not each.nvmlReturn and 0 <= each.value <= 100}
+
+
 class _GPUReader:
     """Reads one GPU or MIG slice, and keeps what it takes to cover the time since the last reading."""
 
@@ -134,6 +184,7 @@ class _GPUReader:
         if mig_slice is not None:
             self._memory_handle = mig_slice
             self._mig_instance = self._query("nvmlDeviceGetGpuInstanceId", mig_slice)
+        self.counters = _Counters(board, self._mig_instance)
         self._max_sm_clock_mhz: int | None = None
         self._default_power_limit_w: float | None = None
         self._read_at_sec: float | None = None
@@ -149,7 +200,7 @@ class _GPUReader:
         figures["processes"] = self._processes(with_utilization=in_full)
         figures["utilization_pct"] = self._utilization_pct(gap_sec if in_full else 0.0)
         if in_full:
-            figures |= self._power(gap_sec) | self._clocks()
+            figures |= self._power(gap_sec) | self._clocks() | self.counters.read(now_sec)
             figures["temperature_c"] = self._temperature_c()
         figures |= {"fault": self._fault, "is_split": self._is_split, "mig_instance": self._mig_instance}
         gpu = GPUReading(self.index, self.uuid, self._name, **figures)

@@ -17,6 +17,8 @@ THROTTLE_FIGURES = (
 )
 GPU_FIGURES = (
     "utilization_pct",
+    "sm_active_pct",
+    "tensor_active_pct",
     "memory_used_mib",
     "power_w",
     "temperature_c",
@@ -159,6 +161,9 @@ class GPUReading:
     compute_mode: Literal["shared", "exclusive", "prohibited"] = "shared"
     graphics_memory_mib: float = 0.0  # read only in exclusive-process mode, where a display is no obstacle
     clock_limit: ClockLimit | None = None  # what sets the clock, unless idleness, heat, power or the hardware does
+    # From the GPM counters, which cards have from Hopper on.
+    sm_active_pct: float | None = None
+    tensor_active_pct: float | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "GPUReading":

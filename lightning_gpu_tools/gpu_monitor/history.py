@@ -51,7 +51,7 @@ class GPUHistory:
         usable_mib = gpu.memory_total_mib
         if usable_mib is not None and gpu.driver_reserve_mib is not None:
             usable_mib -= gpu.driver_reserve_mib
-        return GPUUse(label, gpu.name, True, gpu.utilization_pct, gpu.memory_used_mib, usable_mib)
+        return GPUUse(label, gpu.name, True, gpu.utilization_pct, gpu.memory_used_mib, usable_mib, gpu.sm_active_pct)
 
     def _find_own_pids(self, ranks: Sequence[RankOnGPU], final: bool) -> None:
         # The samples are older than the ranks' own figures, and match them only once those have stopped changing.

@@ -94,6 +94,8 @@ def gpu_summary(node: int, gpu: GPUReading) -> str:
     parts = []
     if gpu.utilization_pct is not None:
         parts.append(f"{gpu.utilization_pct:.0f}% busy")
+    if gpu.sm_active_pct is not None:
+        parts.append(f"{gpu.sm_active_pct:.0f}% of its SMs active")
     if gpu.memory_used_mib is not None:
         parts.append(f"up to {format_bytes(gpu.memory_used_mib * MiB)} used")
     for value, unit in ((gpu.power_w, "W"), (gpu.temperature_c, "C"), (gpu.sm_clock_mhz, "MHz")):

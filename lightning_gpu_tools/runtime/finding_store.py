@@ -66,7 +66,7 @@ class FindingStore:
         The listener also gets one that is known only from an earlier run.
         """
         if condition(finding) in map(condition, self.of_this_run):
-            if row_of(finding).is_revised:
+            if row_of(finding).is_revised and finding not in self.of_this_run:
                 self._revise(finding)
             return False
         self.of_this_run.append(finding)

@@ -45,7 +45,7 @@ class ThroughputMeter(GPUToolsCallback):
 
     Its findings are ``input-bound``, ``transfer-bound``, ``compute-bound``, ``launch-bound``, ``step-blocked``,
     ``cpu-starved``, ``debug-mode``, ``validation-heavy``, ``checkpoint-heavy``, ``hooks-heavy``, ``slowing-down``,
-    ``step-pauses`` and ``time-limit``.
+    ``step-pauses``, ``device-sync``, ``recompiling`` and ``time-limit``. Where it can, a finding names your own line.
 
     Args:
         batch_size_fn: Returns the number of samples in a batch. By default, those that the loader drew.

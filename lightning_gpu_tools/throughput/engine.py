@@ -5,28 +5,31 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_gpu_tools.core.finding import Finding
 from lightning_gpu_tools.core.phases import CHECKPOINTS, WARM_UP_STEPS, total_sec
+from lightning_gpu_tools.core.recompiled import Recompiled
 from lightning_gpu_tools.core.run_record import Speed
 from lightning_gpu_tools.runtime.batch_counter import BatchCounter
 from lightning_gpu_tools.runtime.batch_timer import BatchTimer
+from lightning_gpu_tools.runtime.compilation import RecompileLog
 from lightning_gpu_tools.runtime.engine import Engine, EngineContext
 from lightning_gpu_tools.throughput import rates, summary
 from lightning_gpu_tools.throughput.allocation import TimeLimitCheck
 from lightning_gpu_tools.throughput.bucket_speeds import BucketLog, BucketSpeeds
+from lightning_gpu_tools.throughput.costly_lines import CostlyLines
 from lightning_gpu_tools.throughput.debug_settings import DebugSettings
 from lightning_gpu_tools.throughput.evaluation import EvaluationTimer
 from lightning_gpu_tools.throughput.flops import peak
+from lightning_gpu_tools.throughput.line_namer import LineNamer
 from lightning_gpu_tools.throughput.loop_info import LoopInfo
 from lightning_gpu_tools.throughput.rates import FitTimes, Tally
-from lightning_gpu_tools.throughput.rules import bottleneck, overheads, pauses, slowdown
+from lightning_gpu_tools.throughput.rules import bottleneck, overheads, pauses, recompiles, slowdown, syncs
 from lightning_gpu_tools.throughput.speed_trend import SpeedTrend
 from lightning_gpu_tools.throughput.step_log import FlopsPerBatch, StepLog
 from lightning_gpu_tools.throughput.time_left import Forecaster
 from lightning_gpu_tools.throughput.windows import WINDOW_SEC, SpeedWindows
 
-# Where steps are slow, the forecast should not have to wait for a logging step.
-_EARLY_FORECAST_STEPS = {6, 8, 12, 16, 24, 32, 64, 128, 256, 512}
+# Where steps are slow, the forecast and the samples of the stack should not have to wait for a logging step.
+_EARLY_STEPS = {6, 8, 12, 16, 24, 32, 64, 128, 256, 512}
 # Each value costs a logger about 50 us, which short steps would feel. So a step's parts wait for this much training.
 _PARTS_INTERVAL_SEC = 1.0
 _MIN_CPU_SHARE = 0.01
@@ -64,6 +67,7 @@ class ThroughputEngine(Engine):
         self._debug_settings = DebugSettings(run, loop.has_costly_profiler)
         self._trend: SpeedTrend | None = None
         self._is_warm = False
+        self._recompiles = RecompileLog()
         # The rest is rank 0's. The lists have an entry for each rank.
         self._latest_queued = [Tally()] * self.exchange.size
         self._latest_timed = [Tally()] * self.exchange.size
@@ -71,6 +75,8 @@ class ThroughputEngine(Engine):
         self._peaks_tflops: list[float | None] = [None] * self.exchange.size
         self._forecaster = Forecaster(self._times, loop.plan, self.say_once, announces=run.job.rank == 0)
         self._time_limit = TimeLimitCheck(self._times, loop, self.say_once)
+        self._namer = LineNamer(self.store, self.summarize)
+        self._report = self._namer.report
         self._reported_ratio = 0.0
         self._parts_due_sec = 0.0
         self._overheads_due_sec = WINDOW_SEC
@@ -93,6 +99,9 @@ class ThroughputEngine(Engine):
             on_steady_steps=self._trend.add,
         )
         self.cleanup.callback(self._log.parts.end_batch)
+        self._lines = CostlyLines(
+            self.run, self._log, self.cleanup, lambda: self._windows.so_far(self._log.newly_timed)
+        )
         self._buckets = None
         if self._loop.has_buckets() and not self.misses_ranks:
             self._buckets = BucketLog(BatchTimer(self))
@@ -110,9 +119,11 @@ class ThroughputEngine(Engine):
         ends_step = self._log.after_batch()
         if self._buckets is not None:
             self._buckets.after_batch(ends_step=ends_step, ran_out_of_memory=self.run.batch_ran_out_of_memory)
-        if self._forecaster.announces and ends_step and self._log.steps in _EARLY_FORECAST_STEPS:
+        if ends_step and self._log.steps in _EARLY_STEPS:
             self._log.clock.read_marks()
-            self._forecaster.seconds_left(self._log.clock.unread_steps)
+            self._lines.check(None)
+            if self._forecaster.announces:
+                self._forecaster.seconds_left(self._log.clock.unread_steps)
 
     def _end_warm_up(self, batch: Any) -> None:
         self._is_warm = True
@@ -175,8 +186,10 @@ class ThroughputEngine(Engine):
         if final:
             self._log.clock.catch_up()
             self._times.has_ended = self.run.has_finished
+            self._lines.stop()
         else:
             self._log.clock.read_marks()
+            self._lines.check(self._trend.latest if self._trend else None)
         timed, held_up_steps = self._log.take_timed()
         timed = self._share_of_job(timed)
         if timed.flops and not self._has_sought_peak:
@@ -188,6 +201,8 @@ class ThroughputEngine(Engine):
             "peak_tflops": self._peak_tflops,
             "window": self._windows.read(timed, final),
             "slowdown": self._trend and self._trend.latest,
+            "lines": self._lines.found,
+            "recompiled": self._recompiles.read(),
         }
         if self._buckets is not None:
             reading["buckets"] = self._buckets.take()
@@ -227,6 +242,7 @@ class ThroughputEngine(Engine):
             seconds_left = self._forecaster.seconds_left(self._log.clock.unread_steps)
             if seconds_left is not None:
                 figures["eta_sec"] = seconds_left
+        self._namer.add([reading["lines"] for reading in readings])
         self._apply_rules(readings, final)
         self._apply_trend_rules([reading["slowdown"] for reading in readings], final)
         return {f"throughput/{name}": value for name, value in figures.items()} | self._time_metrics(final)
@@ -265,7 +281,12 @@ class ThroughputEngine(Engine):
             on_cpu = self.run.accelerator.is_cpu
             in_16_bits = self._precision() in ("bf16", "fp16")
             self._report(*bottleneck.findings(windows, self._peaks_tflops, on_cpu=on_cpu, in_16_bits=in_16_bits))
+            self._report(syncs.device_sync(windows[0], self._namer.lines("device-sync")))
         fit_sec = sum(self._times.seconds)
+        recompiled = [Recompiled(*each) for reading in readings for each in reading["recompiled"]]
+        self._report(
+            recompiles.recompiling(recompiled, fit_sec if final else self._forecaster.whole_fit_sec or fit_sec)
+        )
         if (final or fit_sec >= self._overheads_due_sec) and rates.are_timed(self._all_timed):
             self._overheads_due_sec = fit_sec + WINDOW_SEC
             self._report(overheads.checkpoint_heavy(self._times), overheads.hooks_heavy(self._times, self._all_timed))
@@ -290,10 +311,6 @@ class ThroughputEngine(Engine):
     def _check_validation(self) -> None:
         if self.run.job.rank == 0:
             self._report(overheads.validation_heavy(self._times, self.evaluation.all_batches_sec))
-
-    def _report(self, *findings: Finding | None) -> None:
-        for finding in filter(None, findings):
-            self.store.report(finding)
 
     def _time_metrics(self, final: bool) -> dict[str, float]:
         metrics = {}

@@ -95,10 +95,11 @@ class StepLog:
         self._graphs = compiled_graphs()
         self._operators = _recorded_operators()
         self._splits_all = True
+        self._must_split = False
         self._round_began_sec = self.run.clock()
         # Since they were last taken.
         self._queued_before = (0, 0, 0)
-        self._newly_timed = Tally()
+        self.newly_timed = Tally()
         self._held_up_steps: list[int] = []
 
     def before_batch(self, batch: Any, batch_idx: int) -> Counts | None:
@@ -185,12 +186,17 @@ class StepLog:
                 self.run.add_samples(counts.samples)
         self._batches.clear()
         self.steps += 1
-        self._splits = self._splits_all
+        self._splits = self._splits_all or self._must_split
         if self.steps % _SPLIT_ONE_IN == 0:
             now_sec = self.run.clock()
             self._splits = True
             self._splits_all = now_sec - self._round_began_sec > _SPLIT_ONE_IN * _SHORT_STEP_SEC
             self._round_began_sec = now_sec
+
+    def split_every_step(self, must_split: bool) -> None:
+        """Call this between steps."""
+        self._must_split = must_split
+        self._splits |= must_split
 
     def end_validation(self) -> None:
         self._graphs = compiled_graphs()  # what it compiled has slowed no training step
@@ -208,8 +214,8 @@ class StepLog:
 
     def take_timed(self) -> tuple[Tally, list[int]]:
         """Return the steady steps since the last call, and the numbers of the steps that held up other ranks."""
-        taken = self._newly_timed, sorted(self._held_up_steps)
-        self._newly_timed = Tally()
+        taken = self.newly_timed, sorted(self._held_up_steps)
+        self.newly_timed = Tally()
         self._held_up_steps = []
         return taken
 
@@ -229,7 +235,7 @@ class StepLog:
         if steady:
             tally = self.tally(steady)
             times.timed = times.timed.plus(tally)
-            self._newly_timed = self._newly_timed.plus(tally)
+            self.newly_timed = self.newly_timed.plus(tally)
             self.on_steady_steps(steady, tally)
 
     def tally(self, groups: list[TimedSteps]) -> Tally:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_gpu_tools.devices import host_memory
-from lightning_gpu_tools.devices.readings import LoaderSettings, spare_ram_bytes, spare_shared_bytes
+from lightning_gpu_tools.devices.readings import GPUReading, LoaderSettings, spare_ram_bytes, spare_shared_bytes
 from lightning_gpu_tools.devices.sampler import Subscription
 from lightning_gpu_tools.runtime.exchange import Exchange
 from lightning_gpu_tools.runtime.run_context import RunContext
@@ -57,6 +57,14 @@ class SpeedWindows:
         window = SpeedWindow(tally, self._loader, self._take_gpus(final), None, thread, cores)
         return window._replace(node=self._node_resources(idle_cores)) if is_input_bound(window) else window
 
+    def so_far(self, untaken: Tally) -> SpeedWindow:
+        """Return the open window, with steps that `read` has yet to get. It lacks what takes long to measure."""
+        gpus = None
+        if self._subscription is not None:
+            sampled = self._subscription.so_far()
+            gpus = self._loads(sampled.gpus, self._run.clock() - self._began_sec)
+        return SpeedWindow(self._tally.plus(untaken), self._loader, gpus, None)
+
     def join(self, readings: list[Any], final: bool) -> list[SpeedWindow]:
         """Take what `read` returned on each rank. Return a window of each once there is one, and otherwise none."""
         for rank, fields in enumerate(readings):
@@ -75,13 +83,18 @@ class SpeedWindows:
         self._began_sec += window_sec
         if final and window_sec >= _SAMPLE_INTERVAL_SEC:
             self._run.sampler.sample_now()
-        sampled = self._subscription.take().gpus
+        return self._loads(self._subscription.take().gpus, window_sec)
+
+    def _loads(self, sampled: dict[str, GPUReading], window_sec: float) -> list[GPULoad] | None:
         gpus = []
         for uuid in self._gpu_uuids:
             gpu = sampled.get(uuid)
             if gpu is None or gpu.utilization_pct is None or window_sec < _SAMPLE_INTERVAL_SEC:
                 return None
-            gpus.append(GPULoad(gpu.utilization_pct / 100, window_sec, is_alone=len(gpu.processes or ()) <= 1))
+            is_alone = len(gpu.processes or ()) <= 1
+            gpus.append(
+                GPULoad(gpu.utilization_pct / 100, window_sec, is_alone, gpu.sm_active_pct, gpu.tensor_active_pct)
+            )
         return gpus
 
     def _node_resources(self, idle_cores: float) -> NodeResources:

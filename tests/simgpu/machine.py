@@ -35,7 +35,7 @@ class Machine:
             self.set(gpu, fault=None, lists_processes=1, util=0, power_mw=120_000, temperature_c=55)
             self.set(gpu, name="Simulated GPU", sm_mhz=1695, max_sm_mhz=2100, memory_mhz=9751, clock_reasons=0)
             self.set(gpu, power_limit_mw=350_000, default_power_limit_mw=350_000, mean_power_mw=None, util_record=None)
-            self.set(gpu, is_integrated=0, compute_mode=0)
+            self.set(gpu, is_integrated=0, compute_mode=0, sm_active=None, tensor_active=None)
             for path in self._path(gpu, "procs").iterdir():
                 path.unlink(missing_ok=True)
 

@@ -162,7 +162,7 @@ class MeteredLoop(PlainLoop):
 
 def _sampler_that_reads(utilization_pct):
     window = SimpleNamespace(gpus={"gpu": GPUReading(0, "gpu", "card", utilization_pct)})
-    subscription = SimpleNamespace(take=lambda: window)
+    subscription = SimpleNamespace(take=lambda: window, so_far=lambda: window)
     return SimpleNamespace(subscribe=lambda *_, **__: subscription, unsubscribe=lambda _: None, sample_now=lambda: None)
 
 

@@ -235,6 +235,8 @@ def gpu_use(gpu: GPUUse) -> str:
         parts.append("not used by this job")
     if gpu.utilization_pct is not None:
         parts.append(f"{gpu.utilization_pct:.0f}% busy")
+    if gpu.sm_active_pct is not None:
+        parts.append(f"{gpu.sm_active_pct:.0f}% of its SMs active")
     if gpu.memory_used_mib is not None and gpu.memory_total_mib:
         memory = f"{size(gpu.memory_used_mib)} of {size(gpu.memory_total_mib)}"
         if gpu.in_job:

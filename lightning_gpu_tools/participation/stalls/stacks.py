@@ -1,13 +1,14 @@
 """Reads from the Python stacks of a process what its rank is doing."""
 
 import linecache
-import sys
 import threading
 import traceback
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from types import FrameType
 from typing import NamedTuple
+
+from lightning_gpu_tools.runtime.stack_sampler import current_frames
 
 # Each pattern is looked for in "path:function" of a frame.
 _COMPILING = (
@@ -102,7 +103,7 @@ class ThreadStacks(NamedTuple):
 
 
 def read_stacks(training_thread: int) -> ThreadStacks:
-    innermost = sys._current_frames()
+    innermost = current_frames()
     training = _frames(innermost.pop(training_thread, None))
     if _matches(training[-1:], [_AUTOGRAD]):
         # For a GPU, autograd runs Python's hooks in a thread that Python didn't start.

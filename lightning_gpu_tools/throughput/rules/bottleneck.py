@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from lightning_gpu_tools.core.codes import new_finding
+from lightning_gpu_tools.core.codes import MEASURE_WITH_TUNE, new_finding
 from lightning_gpu_tools.core.finding import Finding, Fix
 from lightning_gpu_tools.core.units import rounded
 from lightning_gpu_tools.devices.readings import LoaderSettings
@@ -25,7 +25,13 @@ _MIN_CPU_WORK_SEC_PER_BATCH = 0.01  # a shorter batch may be mostly Python, whic
 _MIN_COPY_BYTES_PER_SEC = 2e8  # of pageable memory, over a single lane of PCIe
 _MIN_AWAKE_SHARE = 0.5
 _FULL_MFU = 0.25
+_MIN_FULL_SM_SHARE = 0.5
+_MAX_IDLE_TENSOR_PCT = 1.0
 _MAX_BACKWARD_RATIO = 3.5  # to forward. With activation recomputation it is 3
+
+_FIND_LINE_WITH_TUNE = Fix(
+    "inspect", "`lightning-gpu-tools tune SCRIPT` finds the loader's costliest lines, in workers too."
+)
 
 
 class GPULoad(NamedTuple):
@@ -34,6 +40,8 @@ class GPULoad(NamedTuple):
     fraction: float
     window_sec: float
     is_alone: bool  # no other process is on the card
+    sm_active_pct: float | None = None
+    tensor_active_pct: float | None = None
 
 
 class SpeedWindow(NamedTuple):
@@ -156,7 +164,7 @@ def input_bound(window: SpeedWindow, *, rank: int, ranks: int, on_cpu: bool, ste
         "limited_by": advice.limited_by,
         "spare_ram_bytes": node.spare_ram_bytes,
     }
-    return new_finding("input-bound", message, advice.fixes, evidence)
+    return new_finding("input-bound", message, [*advice.fixes, _FIND_LINE_WITH_TUNE], evidence)
 
 
 def transfer_bound(tally: Tally, loader: LoaderSettings | None, *, rank: int, ranks: int) -> Finding:
@@ -227,14 +235,19 @@ def device_or_host_bound(
     else:
         device_is_limit = min_busy >= _MIN_BUSY_FRACTION
     if device_is_limit and model_share >= _MIN_BUSY_FRACTION:
-        return _compute_bound(ranks, shares, mfu, on_cpu, in_16_bits)
+        return _compute_bound(ranks, gpus, shares, mfu, on_cpu, in_16_bits)
     if max(max_busy, min_busy) < _MAX_LAUNCH_BOUND_FRACTION:
         return _launch_bound(first.step_time_ms, shares, max_busy * working_fraction)
     return None
 
 
 def _compute_bound(
-    ranks: Sequence[Tally], shares: dict[str, float], mfu: float | None, on_cpu: bool, in_16_bits: bool
+    ranks: Sequence[Tally],
+    gpus: Sequence[GPULoad],
+    shares: dict[str, float],
+    mfu: float | None,
+    on_cpu: bool,
+    in_16_bits: bool,
 ) -> Finding:
     device = "CPU" if on_cpu else "GPU"
     passes_share = shares["forward"] + shares["backward"]
@@ -251,6 +264,7 @@ def _compute_bound(
     )
     if mfu is not None:
         message += f" MFU is {mfu:.0%}."
+    sm_active_pct, tensor_active_pct = _activity_while_busy_pct(gpus)
 
     # Forward and backward hold fixed costs too: the exchange of gradients, and the overhead of each operator.
     if len(ranks) > 1 and shares["backward"] > _MAX_BACKWARD_RATIO * shares["forward"]:
@@ -262,6 +276,12 @@ def _compute_bound(
             Fix("raise-batch-size", "A larger batch spreads the exchange over more samples."),
             Fix("set-argument", "With accumulate_grad_batches, the ranks exchange gradients less often."),
         ]
+    elif sm_active_pct is not None and sm_active_pct < 100 * _MIN_FULL_SM_SHARE:
+        text = (
+            f"But its kernels are too small to fill it: while it is busy, {sm_active_pct:.0f}% of its SMs are active. "
+            "So a larger batch is cheap."
+        )
+        fixes = [Fix("raise-batch-size", text)]
     else:
         normal = f"That is normal: once the operators fill the {device}, their time grows with the batch."
         larger = "While the operators are small, a larger batch still pays."
@@ -274,9 +294,21 @@ def _compute_bound(
         remedies.append("16-bit precision")
     if ranks[0].padded_tokens > 1.1 * ranks[0].tokens:
         remedies.append("less padding")
-    fixes.append(Fix("change-code", f"For more speed, try {' or '.join(remedies)}."))
+    if not in_16_bits and tensor_active_pct is not None and tensor_active_pct < _MAX_IDLE_TENSOR_PCT:
+        fixes.append(Fix("set-argument", "Its tensor cores are idle: they need TF32 or 16-bit precision."))
+    fixes += [Fix("change-code", f"For more speed, try {' or '.join(remedies)}."), MEASURE_WITH_TUNE]
     evidence = {**_as_evidence(shares), "samples_per_sec": samples_per_sec, "mfu": mfu}
+    evidence |= {"sm_active_pct": sm_active_pct, "tensor_active_pct": tensor_active_pct}
     return new_finding("compute-bound", message, fixes, evidence)
+
+
+def _activity_while_busy_pct(gpus: Sequence[GPULoad]) -> tuple[float | None, float | None]:
+    """Return that of the SMs and of the tensor cores, on the GPU where it is highest."""
+    if not gpus or any(None in (gpu.sm_active_pct, gpu.tensor_active_pct) or not gpu.fraction for gpu in gpus):
+        return None, None
+    sm_pct = max((gpu.sm_active_pct or 0.0) / gpu.fraction for gpu in gpus)
+    tensor_pct = max((gpu.tensor_active_pct or 0.0) / gpu.fraction for gpu in gpus)
+    return min(sm_pct, 100.0), min(tensor_pct, 100.0)
 
 
 def _step_blocked(thread: ThreadUse, ranks: Sequence[Tally]) -> Finding:
@@ -306,6 +338,7 @@ def _launch_bound(step_time_ms: float, shares: dict[str, float], busy_fraction: 
             "For fewer, larger kernels, try torch.compile or a fused optimizer, and keep .item(), .cpu() and Python "
             "loops out of the step.",
         ),
+        MEASURE_WITH_TUNE,
     ]
     if shares["other"] > 0.3:
         text = f"Callbacks, logging and Lightning's loop take {shares['other']:.0%} of a step: log less."

@@ -94,6 +94,12 @@ class Slowdown(NamedTuple):
         parts = self.first_ms.keys() & self.recent_ms.keys() - {"step"}
         return {name: self.recent_ms[name] - self.first_ms[name] for name in sorted(parts)}
 
+    @property
+    def part(self) -> str | None:
+        """The part of a step that has grown most."""
+        growth_ms = self.growth_ms()
+        return max(growth_ms, key=growth_ms.__getitem__, default=None)
+
 
 @dataclass
 class _Reference:
@@ -208,8 +214,7 @@ def slowing_down(by_rank: Sequence[Slowdown | None], step: int) -> Finding | Non
         f"By step {step:,}, a step took {rounded(recent_ms)} ms, where the same work had taken {rounded(first_ms)} ms. "
         f"That began at about step {slowdown.since_step:,}."
     )
-    growth_ms = slowdown.growth_ms()
-    part = max(growth_ms, key=growth_ms.__getitem__, default=None)
+    part = slowdown.part
     if part is not None:
         who = f" on rank {rank}" if len(by_rank) > 1 else ""
         message += (
@@ -232,6 +237,8 @@ def slowing_down(by_rank: Sequence[Slowdown | None], step: int) -> Finding | Non
         "first_step_ms": first_ms,
         "recent_step_ms": recent_ms,
         "part": part,
+        "first_part_ms": slowdown.first_ms.get(part or ""),
+        "recent_part_ms": slowdown.recent_ms.get(part or ""),
         "since_step": slowdown.since_step,
         "began_at_sec": slowdown.began_at_sec,
         "cause": cause,
