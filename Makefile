@@ -68,6 +68,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.participation
 	$(BIN)/python -m benchmarks.verdicts
 	$(BIN)/python -m benchmarks.trends
+	$(BIN)/python -m benchmarks.tune
 	$(BIN)/python -m benchmarks.large_logs
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.ceiling

@@ -27,9 +27,13 @@ def configure_run(parser: ArgumentParser) -> None:
     )
     parser.usage = "%(prog)s [--output-dir FOLDER] (SCRIPT.py | -m MODULE | PROGRAM) [ARGUMENT ...]"
     parser.add_argument("--output-dir", metavar="FOLDER", help="for the record (default: in the Trainer's log folder)")
+    add_script_arguments(parser)
+    parser.set_defaults(run=_run_with_doctor)
+
+
+def add_script_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
     parser.add_argument("command", nargs=REMAINDER, metavar="SCRIPT", help="with its arguments, which no shell reads")
-    parser.set_defaults(run=_run_with_doctor)
 
 
 def configure_claim(parser: ArgumentParser) -> None:
@@ -46,17 +50,23 @@ def configure_claim(parser: ArgumentParser) -> None:
     parser.set_defaults(run=_run_on_claimed_gpus)
 
 
-def _run_with_doctor(options: Namespace) -> None:
+def script_command(options: Namespace, subcommand: str) -> list[str]:
+    """Return the command line that `add_script_arguments` has read."""
     command = _without_separator(options.command)
     if options.module:
         command = [sys.executable, "-m", *options.module, *options.command]
     elif not command:
-        raise ArgumentTypeError("name the script to run, as in: run train.py --lr 0.01")
+        raise ArgumentTypeError(f"name the script to run, as in: {subcommand} train.py --lr 0.01")
     elif command[0].lower().endswith(".py"):
         if not os.path.isfile(command[0]):
             raise ArgumentTypeError(f"there is no script {command[0]!r}.")
         command = [sys.executable, *command]
     _check_program(options.parser, command[0])
+    return command
+
+
+def _run_with_doctor(options: Namespace) -> None:
+    command = script_command(options, "run")
     factories = entry_points(group="lightning.pytorch.callbacks_factory")
     if all(factory.module != entry_point.__name__ for factory in factories):
         raise GPUToolsError("Lightning can't find GPUDoctor, since this package is not installed. Install it with pip.")

@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_gpu_tools.cli import bench, explain, launch, records
+from lightning_gpu_tools.cli import bench, explain, launch, records, tune
 from lightning_gpu_tools.cli.estimate import command as estimate
 from lightning_gpu_tools.core.errors import GPUToolsError
 
 # Each function adds its arguments to a parser, and sets the default `run` to the function that does the work.
 _SUBCOMMANDS = {
     "run": (launch.configure_run, "run a training script with GPUDoctor"),
+    "tune": (tune.configure, "measure which settings make a training script faster"),
     "report": (records.configure_report, "print the verdict on a run, and rebuild its report.html"),
     "compare": (records.configure_compare, "set runs side by side"),
     "estimate": (estimate.configure, "estimate the time and cost of training on a card"),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from lightning_gpu_tools.core.sizes import GiB
+from lightning_gpu_tools.core.sizes import GiB, MiB
 
 ClockLimit = Literal["clock-setting", "board-limit", "reliability", "unknown"]
 
@@ -15,10 +15,10 @@ THROTTLE_FIGURES = (
     "hardware_throttled_fraction",
     "low_clock_fraction",
 )
+COUNTER_FIGURES = ("sm_active_pct", "tensor_active_pct")  # which most cards lack
 GPU_FIGURES = (
     "utilization_pct",
-    "sm_active_pct",
-    "tensor_active_pct",
+    *COUNTER_FIGURES,
     "memory_used_mib",
     "power_w",
     "temperature_c",
@@ -35,6 +35,9 @@ _NEAR_POWER_LIMIT_SHARE = 0.9  # there, the power cap's bit comes and goes while
 
 # What a process holds outside torch's allocator: a context of about 0.5 GiB, and NCCL's buffers of 1 to 2 GiB.
 MAX_OVERHEAD_BYTES = 3 * GiB
+
+# Where no loader worker runs to be measured: a forked interpreter that has touched some of its parent's pages.
+ASSUMED_WORKER_BYTES = 256 * MiB
 
 _RAM_RESERVE_SHARE = 0.1
 _MAX_RAM_RESERVE_BYTES = 16 * GiB

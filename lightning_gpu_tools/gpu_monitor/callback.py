@@ -3,9 +3,10 @@
 from lightning_gpu_tools.core import arguments
 from lightning_gpu_tools.gpu_monitor.engine import MonitorEngine
 from lightning_gpu_tools.gpu_monitor.growth import GrowthLoop
-from lightning_gpu_tools.integrations.lightning import internals, loaders
+from lightning_gpu_tools.integrations.lightning import internals
 from lightning_gpu_tools.integrations.lightning.callback import GPUToolsCallback
 from lightning_gpu_tools.integrations.lightning.namespace import Trainer
+from lightning_gpu_tools.runtime import batches
 from lightning_gpu_tools.runtime.engine import EngineContext
 
 
@@ -53,7 +54,7 @@ class GPUUtilizationMonitor(GPUToolsCallback):
         return MonitorEngine(
             context,
             self.interval_sec,
-            loader_settings=lambda batch: loaders.settings(internals.training_loaders(trainer), batch),
+            loader_settings=lambda batch: batches.loader_settings(internals.training_loaders(trainer), batch),
             may_be_last_step=lambda: internals.may_be_last_step(trainer),
             sees_batches=not internals.step_fetches_own_batches(trainer),
             growth_loop=GrowthLoop(

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections import Counter, UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_gpu_tools.devices.readings import LoaderSettings
 
 Shapes = tuple[tuple[int, ...], ...]
 Route = tuple[tuple[Any, Any], ...]  # each container on the way to a part, with the key in it
@@ -99,6 +102,21 @@ def tensor_bytes(batch: Any) -> int:
         elif _is_array(part):
             total_bytes += part.nbytes
     return total_bytes
+
+
+def loader_settings(loaders: Sequence[Any], batch: Any) -> LoaderSettings | None:
+    """Return those of the loader with the fewest workers, or ``None`` unless all are DataLoaders."""
+    if not loaders or not all(isinstance(each, DataLoader) for each in loaders):
+        return None
+    loader = min(loaders, key=lambda each: each.num_workers)
+    return LoaderSettings(
+        loader.num_workers,
+        loader.prefetch_factor or 2,
+        loader.persistent_workers,
+        loader.pin_memory,
+        tensor_bytes(batch),
+        isinstance(loader.dataset, IterableDataset),
+    )
 
 
 def shapes(batch: Any) -> Shapes:

@@ -27,7 +27,7 @@ _GOLDEN_RATIO = 0.618034  # varies the interval, so that it can't keep step with
 # At Python's 5 ms, most samples would fall where the thread gives up the GIL, and not where it spends its time.
 _SWITCH_INTERVAL_SEC = 0.0001
 _JOIN_TIMEOUT_SEC = 1.0
-_MIN_PART_SEC = 0.1
+_MIN_PART_SEC = 0.05
 _LOADER_CALL = _BaseDataLoaderIter.__next__.__code__
 _METHODS_THAT_WAIT = r"\.(item|cpu|tolist|numpy|nonzero|\w*synchronize\w*)"
 _CALL_THAT_WAITS = re.compile(
@@ -85,6 +85,10 @@ class StackSampler:
     @property
     def is_running(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def sampled_sec(self) -> float:
+        return sum(list(self._seconds.values()))
 
     def stop(self) -> None:
         self._stopping.set()

@@ -6,10 +6,11 @@ from typing import Any, cast
 from lightning_gpu_tools.buckets.lightning.bucket_names import BucketNames
 from lightning_gpu_tools.core import arguments
 from lightning_gpu_tools.core.units import MAX_TFLOPS
-from lightning_gpu_tools.integrations.lightning import internals, loaders, stages
+from lightning_gpu_tools.integrations.lightning import internals, stages
 from lightning_gpu_tools.integrations.lightning.callback import GPUToolsCallback
 from lightning_gpu_tools.integrations.lightning.namespace import Trainer
 from lightning_gpu_tools.integrations.lightning.trainer_events import TrainerEvents
+from lightning_gpu_tools.runtime import batches
 from lightning_gpu_tools.runtime.engine import EngineContext
 from lightning_gpu_tools.throughput.engine import ThroughputEngine
 from lightning_gpu_tools.throughput.loop_info import LoopInfo
@@ -93,7 +94,7 @@ class ThroughputMeter(GPUToolsCallback):
             checkpoints=lambda: internals.checkpoint_schedules(trainer),
             requeues_itself=internals.requeues_itself(trainer),
             stops_early=internals.stops_early(trainer),
-            loader_settings=lambda batch: loaders.settings(stages.running_loaders(trainer), batch),
+            loader_settings=lambda batch: batches.loader_settings(stages.running_loaders(trainer), batch),
             precision=next((name for start, name in _PRECISIONS.items() if setting.startswith(start)), None),
             has_operator_profiler=internals.profiles_operators(trainer),
             has_costly_profiler=internals.has_costly_profiler(trainer),

@@ -10,6 +10,7 @@ import pytest
 import lightning_gpu_tools
 from lightning_gpu_tools.core.codes import CODES, condition, new_finding
 from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.throughput.rules.lines import NAMED_CODES
 
 SOURCES = {path: path.read_text() for path in Path(lightning_gpu_tools.__file__).parent.rglob("*.py")}
 
@@ -25,6 +26,8 @@ def test_each_rule_spells_the_evidence_that_the_table_declares():
     for path, source in SOURCES.items():
         for code in codes_made_in(source):
             unnamed = [key for key in CODES[code].evidence if not re.search(rf"\b{key}\b", source)]
+            if code in NAMED_CODES:  # another rule adds it
+                unnamed = [key for key in unnamed if key != "location"]
             assert unnamed == (["gpu"] if code == "host-memory-pressure" and unnamed else []), (path, code)
 
 
@@ -37,7 +40,10 @@ def test_a_stated_speedup_counts_in_the_ranking(code):
 def test_a_finding_takes_its_severity_and_keys_from_the_table_and_its_advice_from_its_fixes():
     fixes = [Fix("change-code", "Log less."), Fix("inspect", "Profile it.")]
     finding = new_finding("hooks-heavy", "Hooks are slow.", fixes, {"speedup": 2.0})
-    assert (finding.severity, finding.evidence) == ("warning", {"hooks_fraction": None, "speedup": 2.0})
+    assert (finding.severity, finding.evidence) == (
+        "warning",
+        {"hooks_fraction": None, "speedup": 2.0, "location": None},
+    )
     assert str(finding) == "[hooks-heavy] Hooks are slow. Log less. Profile it."
     assert Finding.from_dict(asdict(finding)) == finding
 

@@ -52,6 +52,7 @@ def test_version_1_opens_whole(encoding, no_charts):
     loaded = json.loads(schema.encode(folders.load(folder)))
     for each in loaded["findings"]:
         del each["finding"]["fixes"]
+    assert {each.pop("sm_active_pct") for each in loaded["gpus"]} == {None}
     assert loaded.items() >= original.items()
     assert main(["report", str(folder)]) == 0
 

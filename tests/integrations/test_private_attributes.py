@@ -4,6 +4,7 @@ Many are read with a default, or wrapped only if they exist, so a move would oth
 """
 
 import ast
+import multiprocessing
 import pkgutil
 import re
 from pathlib import Path
@@ -54,6 +55,7 @@ LIGHTNINGS = {
     "precision": "_after_closure",
     "ddp": "_ddp_comm_state",
     "timer": "_interval",
+    "tuner": "_early_exit",
     "averaging": "_average_model _device",
     "pruning": "_parameters_to_prune _use_global_unstructured",
     "early_stopping": "_run_early_stopping_check",
@@ -95,6 +97,12 @@ OTHERS = {
     "torch.nn.modules.conv": "_ConvNd",
     "torch.nn.modules.module": "_global_forward_pre_hooks",
     "torch.nn.parallel:DistributedDataParallel": "_pre_forward",
+    "torch.cpu": "_is_avx512_bf16_supported",
+    "torch.utils.data": "_utils",
+    "torch.utils.data:DataLoader": "_get_iterator",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+    "torch.utils.data._utils.fetch": "_IterableDatasetFetcher _MapDatasetFetcher",
+    "process": "_config",
     "torch.utils": "_python_dispatch _pytree",
     "torch.utils._python_dispatch": "_get_current_dispatch_mode _pop_mode",
     "module": "_buffers _compiled_call_impl _forward_hooks _forward_hooks_with_kwargs _modules "
@@ -103,7 +111,7 @@ OTHERS = {
     "scaler": "_found_inf_per_device _maybe_opt_step _per_optimizer_states _scale",
     "node": "_raw_saved_other _sequence_nr",
     "node of a function": "_forward_cls",
-    "iterator with workers": "_num_yielded _sampler_iter _send_idx _try_get_data _workers",
+    "iterator with workers": "_num_yielded _sampler_iter _send_idx _shutdown_workers _try_get_data _workers",
     "sequence of schedules": "_milestones _schedulers",
     "metric": "_enable_grad _is_synced _should_unsync _to_sync _update_count",
 }
@@ -114,7 +122,7 @@ ONLY_COMPARED |= {"_run_finalizers", "_STATUS_", "_dump_nccl_trace"}
 # The package's own, used from another file or as the end of a key, and those of named tuples.
 NOT_FOREIGN = {"_stand_in", "_fraction", "_bytes", "_mib", "_ms", "_sec", "_per_sec", "_step", "_sampler", "_MEMORY"}
 NOT_FOREIGN |= {"_profiler", "_skipping", "_batch", "_dl", "_csv", "_OF_MEMORY", "_DEVICE_MEMORY"}
-NOT_FOREIGN |= {"_make", "_asdict", "_replace", "_fields"}
+NOT_FOREIGN |= {"_gpu_tools_site", "_make", "_asdict", "_replace", "_fields"}
 STARTS_OF_LISTED_NAMES = {"_on_evaluation_model", "_on_predict_model", "_raw_saved_"}
 
 
@@ -148,6 +156,7 @@ def owners(tmp_path_factory):
         "averaging": callbacks.StochasticWeightAveraging(0.1),
         "pruning": callbacks.ModelPruning("l1_unstructured"),
         "loaders_in_turn": iter(CombinedLoader([[1]], "sequential"))._iterator,
+        "tuner": callbacks.LearningRateFinder(),
         "call": call,
         "launchers": launchers,
         "loader_functions": stages,
@@ -177,6 +186,7 @@ def instance(name):
         "node of a function": lambda: Doubling.apply(weight).grad_fn,
         "iterator with workers": lambda: iter(DataLoader(range(1), num_workers=1)),
         "metric": MeanMetric,
+        "process": multiprocessing.current_process,
         "sequence of schedules": lambda: SequentialLR(each := torch.optim.SGD([weight]), [LinearLR(each)], []),
     }
     return makers[name]() if name in makers else pkgutil.resolve_name(name)

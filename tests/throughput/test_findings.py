@@ -21,7 +21,7 @@ def test_a_loop_that_waits_for_data_is_input_bound():
     (finding,) = findings_of(data=0.06, forward=0.02).values()
     assert (finding.code, finding.severity) == ("input-bound", "warning")
     assert (finding.evidence["data_wait_fraction"], finding.evidence["speedup"]) == approx((0.75, 4))
-    assert actions(finding) == ["add-workers", "speed-up-samples"]
+    assert actions(finding) == ["add-workers", "speed-up-samples", "inspect"]
     assert str(finding).count("x faster") == str(finding).count("up to 4.0x faster") == 1
 
 
@@ -93,7 +93,7 @@ def test_nvml_decides_where_each_step_waits_for_the_gpu(utilization_pct, codes):
     assert list(loop.findings) == codes
     if "launch-bound" in codes:
         assert loop.findings["launch-bound"].evidence["busy_fraction"] == approx(0.2 * 101 / 100)
-        assert actions(loop.findings["launch-bound"]) == ["raise-batch-size", "change-code"]
+        assert actions(loop.findings["launch-bound"]) == ["raise-batch-size", "change-code", "inspect"]
 
 
 def validated(epochs, batch_sec, start=0.0):
@@ -160,7 +160,7 @@ def test_hooks_that_take_most_of_a_fit(seconds, words):
         for _ in range(3):
             loop.epoch(10, forward=0.02, **seconds)
     finding = loop.findings["hooks-heavy"]
-    assert finding.evidence == approx({"hooks_fraction": 0.75, "speedup": 4})
+    assert finding.evidence == approx({"hooks_fraction": 0.75, "speedup": 4, "location": None})
     assert words in finding.message
 
 

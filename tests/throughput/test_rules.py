@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_gpu_tools.core.sizes import GiB, MiB
 from lightning_gpu_tools.devices.processor import quota_cores
 from lightning_gpu_tools.devices.readings import LoaderSettings
-from lightning_gpu_tools.integrations.lightning import loaders
+from lightning_gpu_tools.runtime import batches
 from lightning_gpu_tools.throughput.rates import Tally
 from lightning_gpu_tools.throughput.rules import bottleneck, loader_advice
 from lightning_gpu_tools.throughput.rules.bottleneck import GPULoad
@@ -132,7 +132,7 @@ def test_more_workers_on_an_iterable_dataset_come_with_a_warning():
     class Stream(IterableDataset):
         __iter__ = None
 
-    loader = loaders.settings([DataLoader(Stream(), num_workers=2)], None)
+    loader = batches.loader_settings([DataLoader(Stream(), num_workers=2)], None)
     assert "get_worker_info()" in texts(loader_advice.advise(WAITING, loader, LARGE_NODE).fixes)["add-workers"]
 
 

@@ -8,6 +8,7 @@ from lightning_gpu_tools.core.finding import Finding, Fix, Severity
 from lightning_gpu_tools.core.sizes import MiB, format_bytes
 from lightning_gpu_tools.devices.readings import (
     BUSY_PCT,
+    COUNTER_FIGURES,
     GPU_FIGURES,
     MAX_OVERHEAD_BYTES,
     THROTTLE_FIGURES,
@@ -185,7 +186,7 @@ def unknown_to_nvml(node: int, uuids: Collection[str], problem: str | None) -> F
 
 
 def missing_readings(node: int, gpu: GPUReading) -> Finding | None:
-    missing = [name for name in GPU_FIGURES if getattr(gpu, name) is None]
+    missing = [name for name in GPU_FIGURES if getattr(gpu, name) is None and name not in COUNTER_FIGURES]
     if not missing:
         return None
     evidence: dict[str, Any] = {"gpu": gpu.index, "node": node, "missing": missing}

@@ -26,6 +26,7 @@ from lightning_gpu_tools.runtime.state.open_outputs import FileWriteError
 
 # Libraries keep compiled code and downloads in these, which the run needs as much as the trial.
 _CACHE_FOLDERS = ("__pycache__", ".cache", ".triton", ".nv", ".cupy", "torchinductor_", "site-packages")
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # For each audit event, how many of its first arguments are paths that change.
 _CHANGED_PATHS = {"os.remove": 1, "os.rename": 2, "os.truncate": 1, "shutil.rmtree": 1, "sqlite3.connect": 1}
 
@@ -35,27 +36,9 @@ _threads = threading.local()  # so that a logger's thread goes on writing
 @contextmanager
 def diverted(attributes: Attributes, model: Any, step_name: str) -> Iterator[None]:
     """Send what this thread writes to files that are thrown away. A write that can't be diverted raises."""
-    _install_audit_hook()
     with ExitStack() as stack:
         open_outputs.shield(stack, attributes, getattr(type(model), step_name))
-        diversion = _Diversion(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.callback(diversion.remove_new_folders)
-        around(stack, builtins, "open", diversion.open)
-        around(stack, io, "open", diversion.open)
-        around(stack, torch, "save", diversion.save)
-        for name in ("replace", "rename"):
-            around(stack, os, name, diversion.rename)
-        for name in ("stat", "remove", "unlink"):
-            around(stack, os, name, diversion.on_copy)
-        accessor = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's own references to those functions
-        if accessor is not None:
-            around(stack, accessor, "open", diversion.open)
-            for name in ("replace", "rename"):
-                around(stack, accessor, name, diversion.rename)
-            for name in ("stat", "unlink"):
-                around(stack, accessor, name, diversion.on_copy)
-        stack.callback(setattr, _threads, "diversion", None)
-        _threads.diversion = diversion
+        diversion = divert_paths(stack, stack.enter_context(tempfile.TemporaryDirectory()))
         try:
             yield
         except (ValueError, sqlite3.OperationalError) as error:
@@ -67,10 +50,36 @@ def diverted(attributes: Attributes, model: Any, step_name: str) -> Iterator[Non
         diversion.refuse_files_kept_open(model)
 
 
+def divert_paths(stack: ExitStack, folder: str, *, opens_databases: bool = False) -> "_Diversion":
+    """Send the files that this thread opens for writing to ``folder``, until ``stack`` is closed."""
+    _install_audit_hook()
+    diversion = _Diversion(folder, opens_databases)
+    stack.callback(diversion.remove_new_folders)
+    around(stack, builtins, "open", diversion.open)
+    around(stack, io, "open", diversion.open)
+    around(stack, torch, "save", diversion.save)
+    for name in ("replace", "rename"):
+        around(stack, os, name, diversion.rename)
+    for name in ("stat", "remove", "unlink"):
+        around(stack, os, name, diversion.on_copy)
+    accessor = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's own references to those functions
+    if accessor is not None:
+        around(stack, accessor, "open", diversion.open)
+        for name in ("replace", "rename"):
+            around(stack, accessor, name, diversion.rename)
+        for name in ("stat", "unlink"):
+            around(stack, accessor, name, diversion.on_copy)
+    stack.callback(setattr, _threads, "diversion", None)
+    _threads.diversion = diversion
+    return diversion
+
+
 class _Diversion:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, opens_databases: bool) -> None:
+        self._opens_databases = opens_databases
         self._folder = os.path.realpath(folder)
         self._temporary = [self._folder]  # with what the step has had tempfile make
+        self._temporary += [os.path.realpath(os.environ[each]) for each in _CACHE_VARIABLES if os.environ.get(each)]
         self._copies: dict[str, str] = {}  # by the real path
         self._opened: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._new_folders: list[str] = []
@@ -114,7 +123,7 @@ class _Diversion:
             real = self._users_path(args[0])
             if real and not os.path.exists(real):
                 self._new_folders.append(real)
-        else:
+        elif not (event == "sqlite3.connect" and self._opens_databases):
             for real in map(self._users_path, _changed_paths(event, args)):
                 if real and (event == "shutil.rmtree" or not os.path.isdir(real)):
                     raise FileWriteError(real)

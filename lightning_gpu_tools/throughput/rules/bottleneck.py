@@ -29,6 +29,7 @@ _MIN_FULL_SM_SHARE = 0.5
 _MAX_IDLE_TENSOR_PCT = 1.0
 _MAX_BACKWARD_RATIO = 3.5  # to forward. With activation recomputation it is 3
 
+_TRAINING_STEP = "a training step"
 _FIND_LINE_WITH_TUNE = Fix(
     "inspect", "`lightning-gpu-tools tune SCRIPT` finds the loader's costliest lines, in workers too."
 )
@@ -94,7 +95,7 @@ def findings(
     return [limit]
 
 
-def waits(windows: Sequence[SpeedWindow], *, on_cpu: bool, step: str = "a training step") -> list[Finding]:
+def waits(windows: Sequence[SpeedWindow], *, on_cpu: bool, step: str = _TRAINING_STEP) -> list[Finding]:
     """Report each kind of wait for the rank that waits most: for a core, for data, and for its copy."""
     ranks = len(windows)
     found = []
@@ -164,7 +165,10 @@ def input_bound(window: SpeedWindow, *, rank: int, ranks: int, on_cpu: bool, ste
         "limited_by": advice.limited_by,
         "spare_ram_bytes": node.spare_ram_bytes,
     }
-    return new_finding("input-bound", message, [*advice.fixes, _FIND_LINE_WITH_TUNE], evidence)
+    is_a_guess = any(each.action == "speed-up-samples" for each in advice.fixes) and step == _TRAINING_STEP
+    return new_finding(
+        "input-bound", message, [*advice.fixes, _FIND_LINE_WITH_TUNE] if is_a_guess else advice.fixes, evidence
+    )
 
 
 def transfer_bound(tally: Tally, loader: LoaderSettings | None, *, rank: int, ranks: int) -> Finding:

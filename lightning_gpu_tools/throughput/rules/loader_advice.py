@@ -4,13 +4,11 @@ import math
 from typing import NamedTuple
 
 from lightning_gpu_tools.core.finding import Fix
-from lightning_gpu_tools.core.sizes import MiB, format_bytes
+from lightning_gpu_tools.core.sizes import format_bytes
 from lightning_gpu_tools.core.units import counted, format_duration
-from lightning_gpu_tools.devices.readings import LoaderSettings
+from lightning_gpu_tools.devices.readings import ASSUMED_WORKER_BYTES, LoaderSettings
 from lightning_gpu_tools.throughput.rates import Tally
 
-# Where no worker runs to be measured: a forked interpreter that has touched some of its parent's pages.
-_ASSUMED_WORKER_BYTES = 256 * MiB
 # Workers that use less of a core than this mostly wait, and several of them can share one.
 _WAITING_CORE_SHARE = 0.5
 _MAX_GROWTH_OF_WAITING_WORKERS = 4  # of their number, counted from at least 2
@@ -130,7 +128,7 @@ def _limits_of_memory(loader: LoaderSettings, node: NodeResources) -> list[_Work
         return _WorkerLimit(spare_bytes // (each_bytes * node.ranks), resource, reason)
 
     queue_bytes = max(loader.prefetch_factor * loader.batch_bytes, 1)
-    limits = [limit("ram", "RAM", node.spare_ram_bytes, (node.worker_bytes or _ASSUMED_WORKER_BYTES) + queue_bytes)]
+    limits = [limit("ram", "RAM", node.spare_ram_bytes, (node.worker_bytes or ASSUMED_WORKER_BYTES) + queue_bytes)]
     if node.spare_shared_bytes is not None:
         limits.append(limit("shared-memory", "/dev/shm", node.spare_shared_bytes, queue_bytes))
     return limits

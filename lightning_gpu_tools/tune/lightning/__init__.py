@@ -1,0 +1,1 @@
+"""A trial of a script that trains with a Trainer."""

@@ -1,0 +1,1 @@
+"""What to try, and what a trial shows. Plain values in and out."""

@@ -1,0 +1,1 @@
+"""What runs inside a trial. That process is thrown away, so this patches classes, and puts nothing back."""

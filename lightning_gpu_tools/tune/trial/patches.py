@@ -1,0 +1,70 @@
+"""Prepares torch for a trial, as soon as the script has imported it."""
+
+import functools
+import inspect
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from lightning_gpu_tools.tune.trial import loaders, request, sites
+
+FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_SEED = 0
+_WATCH_INTERVAL_SEC = 0.5
+
+
+def patch_torch(_: object) -> None:
+    threading.Thread(target=_end_with_the_command, args=[request.current().command_pid], daemon=True).start()
+    # So that a script with no seed gets the same weights and first batches in each trial.
+    random.seed(_SEED)
+    np.random.seed(_SEED)
+    torch.manual_seed(_SEED)
+    process: Any = multiprocessing.current_process()
+    process._config["tempdir"] = str(request.folder())  # for the workers' sockets, which a kill leaves behind
+    loaders.patch()
+    for each in FUSABLE:
+        _patch_optimizer(each)
+
+
+def switch_on() -> None:
+    """Set torch's global switches. Call this just before training, so that they override the script's."""
+    changes = request.current().changes
+    if "threads" in changes:
+        torch.set_num_threads(changes["threads"])
+    if "tf32" in changes:
+        torch.set_float32_matmul_precision("high")
+    if "cudnn.benchmark" in changes:
+        torch.backends.cudnn.benchmark = True
+
+
+def _patch_optimizer(kind: Any) -> None:
+    make = kind.__init__
+    signature = inspect.signature(make)
+
+    @functools.wraps(make)
+    def make_changed(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(self, *args, **kwargs)
+        if "fused" in request.current().changes:
+            bound.arguments["fused"] = True
+        make(*bound.args, **bound.kwargs)
+        vars(self)[sites.ATTRIBUTE] = sites.of_call(type(self).__name__)
+
+    kind.__init__ = make_changed
+
+
+def _end_with_the_command(pid: int) -> None:
+    """The command ends its trials, unless it is killed itself."""
+    with suppress(psutil.NoSuchProcess):
+        command = psutil.Process(pid)
+        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_INTERVAL_SEC)
+    os.killpg(0, signal.SIGKILL)
