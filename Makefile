@@ -61,6 +61,7 @@ format: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.long_steps
+	$(BIN)/python -m benchmarks.any_loop
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.entry_point
 	$(BIN)/python -m benchmarks.nan_guard

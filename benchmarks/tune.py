@@ -105,7 +105,9 @@ def main() -> None:
             def run(*words: str, folder: str = folder, **variables: str) -> str:
                 paths = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
                 environment = os.environ | {"PYTHONPATH": paths} | variables
-                return subprocess.check_output(words, cwd=folder, env=environment, stderr=subprocess.DEVNULL, text=True)
+                done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+                assert done.returncode == 0, done.stderr
+                return done.stdout
 
             found = json.loads(run(sys.executable, "-m", "lightning_gpu_tools", "tune", "--json", "train.py"))
             tuned = {each["setting"]: each["value"] for each in found["changes"]}

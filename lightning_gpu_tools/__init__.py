@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     )
     from lightning_gpu_tools.core.finding import Finding
     from lightning_gpu_tools.core.notices import GPUToolsWarning
+    from lightning_gpu_tools.doctor.watch import watch
     from lightning_gpu_tools.nan_guard.lightning.replay import replay_batch
     from lightning_gpu_tools.oom_guard.oom_log import explain_oom
 
@@ -46,6 +47,7 @@ __all__ = [
     "claim_gpus",
     "explain_oom",
     "replay_batch",
+    "watch",
 ]
 _HOMES = {
     **{name: "core.errors" for name in __all__ if name.endswith("Error")},
@@ -54,6 +56,7 @@ _HOMES = {
     "explain_oom": "oom_guard.oom_log",
     "BucketBatchSampler": "buckets.sampler",
     "claim_gpus": "claim.claim",
+    "watch": "doctor.watch",
     "replay_batch": "nan_guard.lightning.replay",
 }
 

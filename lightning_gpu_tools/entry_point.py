@@ -4,7 +4,6 @@ import os
 import sys
 
 SWITCH = "LIGHTNING_GPU_TOOLS"
-FOLDER = "LIGHTNING_GPU_TOOLS_DIR"
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
@@ -26,8 +25,9 @@ def _callbacks_for(package: str) -> list[object]:
 
         notices.warn(f"{SWITCH}={setting!r} is neither 1 nor 0, so GPUDoctor is not added.")
         return []
+    from lightning_gpu_tools import startup
     from lightning_gpu_tools.callbacks import GPUDoctor
 
-    doctor = GPUDoctor(os.environ.get(FOLDER, "").strip() or None)
+    doctor = GPUDoctor(startup.output_dir())
     doctor._stand_in = sys.modules[package].Callback
     return [doctor]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import NoReturn
 
-from lightning_gpu_tools import entry_point
+from lightning_gpu_tools import entry_point, startup
 from lightning_gpu_tools.claim.claim import claim_gpus
 from lightning_gpu_tools.cli import values
 from lightning_gpu_tools.core.errors import GPUToolsError
@@ -22,8 +22,9 @@ _NOT_FOUND = 127
 
 def configure_run(parser: ArgumentParser) -> None:
     parser.description = (
-        "Runs a script, a module or a launcher such as torchrun, and adds GPUDoctor to each Trainer that it makes. "
-        f"{entry_point.SWITCH}=1 in the environment does the same. Signals and the exit status are the script's own."
+        "Runs a script, a module or a launcher such as torchrun, with GPUDoctor in each Trainer and on any other "
+        f"torch loop. {entry_point.SWITCH}=1 in the environment does that for Trainers. Signals and the exit status "
+        "are the script's own."
     )
     parser.usage = "%(prog)s [--output-dir FOLDER] (SCRIPT.py | -m MODULE | PROGRAM) [ARGUMENT ...]"
     parser.add_argument("--output-dir", metavar="FOLDER", help="for the record (default: in the Trainer's log folder)")
@@ -70,9 +71,9 @@ def _run_with_doctor(options: Namespace) -> None:
     factories = entry_points(group="lightning.pytorch.callbacks_factory")
     if all(factory.module != entry_point.__name__ for factory in factories):
         raise GPUToolsError("Lightning can't find GPUDoctor, since this package is not installed. Install it with pip.")
-    environment = {**os.environ, entry_point.SWITCH: "1"}
+    environment = startup.environment(**{entry_point.SWITCH: "1", startup.WATCHED: str(os.getpid())})
     if options.output_dir:
-        environment[entry_point.FOLDER] = os.path.abspath(os.path.expanduser(options.output_dir))
+        environment[startup.FOLDER] = os.path.abspath(os.path.expanduser(options.output_dir))
     _exec(options.parser, command, environment)
 
 

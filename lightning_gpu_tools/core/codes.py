@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from lightning_gpu_tools.core.finding import Finding, Fix, Severity
+from lightning_gpu_tools.core.finding import Finding, Fix, Severity, TrainerFix
 from lightning_gpu_tools.core.run_record import Run
 
 # The functions of a row may use any evidence as it comes. Where that is missing or ``None``, the answer is unknown.
@@ -12,8 +12,10 @@ Gain = Callable[[Finding, Run], float | None]
 Link = Callable[[Finding, Finding], bool]  # of a cause and its effect
 
 # For ``rank-stalled``, which the checker and the exchange between ranks can both find.
-EVEN_OUT_BATCHES = Fix(
-    "change-data", "Give every rank the same number of batches, or end the epoch for all with limit_train_batches."
+EVEN_OUT_BATCHES: Fix = TrainerFix(
+    "change-data",
+    "Give every rank the same number of batches, or end the epoch for all with limit_train_batches.",
+    otherwise="Give every rank the same number of batches.",
 )
 
 # Where the advice is a guess.

@@ -1,6 +1,6 @@
 """The one form in which every callback says what it found."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal, get_args
 
 Severity = Literal["info", "warning", "error"]
@@ -34,6 +34,21 @@ class Fix:
     action: Action
     text: str
     arguments: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+class TrainerFix(Fix):
+    """A fix in the words of Lightning's Trainer. ``otherwise`` is for any other loop, and empty if there is none."""
+
+    otherwise: str
+
+    def __init__(self, action: Action, text: str, arguments: dict[str, Any] | None = None, *, otherwise: str) -> None:
+        super().__init__(action, text, arguments or {})
+        vars(self)["otherwise"] = otherwise
+
+    def __eq__(self, other: object) -> bool:  # one that has been stored is a plain Fix
+        return isinstance(other, Fix) and astuple(self) == astuple(other)
+
+    __hash__ = Fix.__hash__
 
 
 @dataclass(frozen=True)
@@ -77,3 +92,11 @@ class Finding:
     def __str__(self) -> str:
         gap = "" if self.message.endswith("\n") else " "
         return f"[{self.code}] {self.message}{gap}{self.advice}".rstrip()
+
+
+def without_trainer(finding: Finding) -> Finding:
+    """Return it with advice for a loop of the script's own."""
+    if not any(isinstance(each, TrainerFix) for each in finding.fixes):
+        return finding
+    fixes = [Fix(each.action, each.otherwise) if isinstance(each, TrainerFix) else each for each in finding.fixes]
+    return replace(finding, advice="", fixes=[each for each in fixes if each.text])

@@ -36,6 +36,7 @@ CHECKPOINTS = (Phase.BATCH_CHECKPOINT, Phase.VALIDATION_CHECKPOINT, Phase.EPOCH_
 PART_TITLES = {
     "data_wait": "waiting for data",
     "transfer": "copying to the GPU",
+    "passes": "forward and backward",
     "warm_up": "warm-up",
     "other": "hooks and logging",
     "out_of_memory": "out of memory",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gpu_tools.core import arguments, notices
-from lightning_gpu_tools.doctor import ending, lightning, triage
+from lightning_gpu_tools.doctor import ending, lightning, triage, watch
 from lightning_gpu_tools.doctor.engine import DoctorEngine
 from lightning_gpu_tools.gpu_monitor.callback import GPUUtilizationMonitor
 from lightning_gpu_tools.integrations.lightning.callback import GPUToolsCallback
@@ -28,7 +28,8 @@ class GPUDoctor(GPUToolsCallback):
 
     The verdict comes after a crash or Ctrl-C too, and goes to TensorBoard as text. ``run_dir`` gets a record as the fit
     goes, and ``report.html`` at its end. ``findings`` has those of all the callbacks, the costliest first.
-    ``validate``, ``test`` and ``predict`` each get a verdict and a record too.
+    ``validate``, ``test`` and ``predict`` each get a verdict and a record too. Among Fabric's callbacks, it does
+    what ``watch()`` does.
 
     Args:
         output_dir: Where each run gets a new folder. By default, ``gpu_doctor`` in the Trainer's log folder.
@@ -72,6 +73,9 @@ class GPUDoctor(GPUToolsCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._is_set_up = True
         super().setup(trainer, pl_module, stage)
+
+    def on_after_setup(self, **_: Any) -> None:
+        watch.watch_fabric(self._store, self.output_dir, self._meter.batch_size_fn, self._meter.tokens_fn)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)

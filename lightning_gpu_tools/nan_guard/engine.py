@@ -4,12 +4,14 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_gpu_tools.nan_guard.origin.inspection import inspect_inputs
 from lightning_gpu_tools.nan_guard.rules.fault_findings import FaultLocation, update_finding
 from lightning_gpu_tools.nan_guard.rules.faults import BatchInspection, Fault, first_fault
+from lightning_gpu_tools.nan_guard.rules.loss_scaling import updates_dropped
 from lightning_gpu_tools.nan_guard.updates import optimizers
 from lightning_gpu_tools.nan_guard.updates.checker import OptimizationSetup, UpdateChecker, stacked
 from lightning_gpu_tools.runtime.engine import Engine, EngineContext
@@ -162,3 +164,22 @@ class NaNWarningEngine(Engine):
         elif inspection:
             location = FaultLocation(inspection, _ONLY_WARNS, has_checked_weights=False)
         self.store.report(update_finding(fault, self.exchange.size, "applied", location))
+
+
+class PlainLoopNaNEngine(NaNWarningEngine):
+    """For a loop that shows only its optimizers' steps. A scaler calls those after a good check, or with its flag."""
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self._before_direct_step(optimizer)
+
+    def after_skipped_step(self, optimizer: Optimizer) -> None:
+        """The scaler has left out that optimizer's step."""
+        self._check(optimizer, torch.ones((), device=self.checker.device))
+
+    def aggregate(self, readings: list[Any], final: bool) -> dict[str, float]:
+        dropped = updates_dropped(
+            self.checker.overflows, self.run.global_step - (self.run.first_step or 0), final=final
+        )
+        if dropped is not None:
+            self.store.report(dropped)
+        return super().aggregate(readings, final)

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_gpu_tools.core import notices
-from lightning_gpu_tools.core.finding import Finding
+from lightning_gpu_tools.core.finding import Finding, without_trainer
 from lightning_gpu_tools.core.holder import Holder
 from lightning_gpu_tools.devices import host_memory, oom_messages
 from lightning_gpu_tools.devices.device_memory import GPUMemory, is_too_large
@@ -119,6 +119,8 @@ class OOMExplainer(Engine):
         finding = self.final_finding(error)
         if finding is None or (finding.evidence.get("is_unconfirmed") and finding.evidence["cause"] == "unknown"):
             return
+        if not self.run.has_trainer:
+            finding = without_trainer(finding)
         _attach(finding, error)
         if in_child:
             self.store.report_from_any_child(finding)

@@ -124,6 +124,8 @@ class ParticipationEngine(Engine):
             self._watchdog.after_batch(self.exchange.size > 1 and self._loop.is_last_batch())
             if self.boundary.failed:  # before_batch is no longer called
                 self._watchdog.is_in_batch = None
+        if self._batches == self._loop.first_compared_batch:
+            self.attempt(self._fingerprint_weights)
         if self._batches >= self._schedule.due_at:
             self._sync(final=False)
         if self._timer is not None and self._timer.is_active:  # after the sync, which is no part of a rank's own time

@@ -22,6 +22,7 @@ class TrainingLoop:
     why_batches_are_unseen: str | None = None  # if before_batch doesn't get them
     bucket_name: Callable[[int], str | None] = lambda batch_idx: None
     is_last_batch: Callable[[], bool] = lambda: False  # the one that has just finished, of its epoch
+    first_compared_batch: int | None = None  # for a loop whose end is not known in time to compare the weights
     before_raising: Callable[[BaseException], object] = lambda error: None  # a stall is about to end this rank
 
     # The watchdog's thread uses these.

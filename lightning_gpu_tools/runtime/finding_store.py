@@ -14,7 +14,7 @@ from typing import Any
 
 from lightning_gpu_tools.core import notices
 from lightning_gpu_tools.core.codes import condition, row_of
-from lightning_gpu_tools.core.finding import Finding
+from lightning_gpu_tools.core.finding import Finding, without_trainer
 
 
 class FindingStore:
@@ -25,6 +25,7 @@ class FindingStore:
     """
 
     listener: Callable[[Finding], None] | None = None  # during a run
+    has_trainer = True
 
     def __init__(self) -> None:
         self._findings: list[Finding] = []
@@ -65,6 +66,8 @@ class FindingStore:
 
         The listener also gets one that is known only from an earlier run.
         """
+        if not self.has_trainer:
+            finding = without_trainer(finding)
         if condition(finding) in map(condition, self.of_this_run):
             if row_of(finding).is_revised and finding not in self.of_this_run:
                 self._revise(finding)

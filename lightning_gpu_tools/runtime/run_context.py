@@ -42,6 +42,8 @@ class RunContext:
         samples: Those that this rank has trained on, without those of its `uncounted_batches`.
         ranks_sharing_a_batch: More than one under tensor parallelism.
         batch_ran_out_of_memory: The latest training batch did at first, or its update was dropped for that.
+        batch_is_mistimed: The loop learnt too late that the latest batch had begun, or that it trained nothing.
+        has_trainer: Otherwise the loop is the script's own, and advice must not name a Trainer's arguments.
         meter: The engine that counts samples. Without one, an engine that needs them counts them.
         findings: Those of all engines, each with its `elapsed_sec`.
         on_finding: For the doctor. A finding may come from any thread.
@@ -75,6 +77,8 @@ class RunContext:
         self.epoch_finished = False
         self.has_finished = False
         self.batch_ran_out_of_memory = False
+        self.batch_is_mistimed = False
+        self.has_trainer = True
         self.meter: Engine | None = None
         self.findings: list[tuple[float, Finding]] = []
         self.on_finding: Callable[[Finding], object] | None = None
@@ -95,6 +99,7 @@ class RunContext:
     def add(self, engine: Engine) -> None:
         self.engines.append(engine)
         engine.store.listener = self._note_finding
+        engine.store.has_trainer = self.has_trainer
         engine.setup()
 
     def start_training(self, global_step: int) -> None:
@@ -106,7 +111,7 @@ class RunContext:
     def start_batch(self) -> None:
         """Call this before the engines' ``before_batch``."""
         self.epoch_finished = False
-        self.batch_ran_out_of_memory = False
+        self.batch_ran_out_of_memory = self.batch_is_mistimed = False
 
     def end_batch(self, log_step: int | None) -> None:
         """Call this after the engines' ``after_batch``, with the step at which to log metrics, if any."""

@@ -118,9 +118,10 @@ class StepClock:
             groups.append(TimedSteps(note, len(steps), sums[note][:_BUSY], sums[note][_BUSY], longest_sec))
         self._receiver(groups)
 
-    def catch_up(self) -> None:
-        """Let the device reach the present, outside a step. This polls, so that a stuck device can't hold the run."""
-        self.enter(self.phase)
+    def catch_up(self, *, to_present: bool = True) -> None:
+        """Let the device reach the present or else the last mark, outside a step. A stuck device can't hold the run."""
+        if to_present:
+            self.enter(self.phase)
         deadline_sec = self._host_clock() + _CATCH_UP_TIMEOUT_SEC
         while self.device_is_behind() and self._host_clock() < deadline_sec:
             time.sleep(0.0005)

@@ -1,5 +1,6 @@
 """Python runs this at its start. It imports nothing that the script would not, and may be run by any Python."""
 
+import atexit
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -23,6 +24,7 @@ def _await_imports() -> None:
         return
     for module, function in startup.after_imports().items():
         wrapt.register_post_import_hook(function, module)
+    atexit.register(startup.say_if_nothing_was_watched)
 
 
 if __name__ == "sitecustomize":

@@ -38,6 +38,7 @@ class CostlyLines:
         self._sampler: StackSampler | None = None
         self._wanted: dict[str, set[str]] = {}  # the parts for each code that is being sampled for
         self._check_due_sec = 0.0
+        self._parts = _PARTS if run.has_trainer else _PARTS | {Phase.FORWARD: "passes"}
         cleanup.callback(self.stop)
 
     def check(self, slowdown: Slowdown | None) -> None:
@@ -81,8 +82,8 @@ class CostlyLines:
             troubles["hooks-heavy"] = {"other"}
         if leaves_gpu_idle(window):
             # Under DDP, Lightning waits between steps itself, so a wait in a hook costs nothing more.
-            hooks = ["other"] if self._run.job.world_size == 1 else []
-            troubles["device-sync"] = {"forward", "backward", "optimizer", *hooks}
+            hooks = ["other"] if self._run.job.world_size == 1 or not self._run.has_trainer else []
+            troubles["device-sync"] = {"forward", "backward", "passes", "optimizer", *hooks}
         return troubles
 
     def _start(self) -> None:
@@ -99,7 +100,7 @@ class CostlyLines:
 
         log.split_every_step(True)
         self._sampler = StackSampler(
-            lambda: _PARTS.get(log.clock.phase, ""),
+            lambda: self._parts.get(log.clock.phase, ""),
             is_done,
             lambda: not awaits_epoch_end or log.clock.phase in BETWEEN_EPOCHS,
         )

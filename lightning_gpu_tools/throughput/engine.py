@@ -74,6 +74,8 @@ class ThroughputEngine(Engine):
         self._all_timed = [Tally()] * self.exchange.size
         self._peaks_tflops: list[float | None] = [None] * self.exchange.size
         self._forecaster = Forecaster(self._times, loop.plan, self.say_once, announces=run.job.rank == 0)
+        if not run.has_trainer:
+            self._forecaster.end_setting = "watch(total_steps=...)"
         self._time_limit = TimeLimitCheck(self._times, loop, self.say_once)
         self._namer = LineNamer(self.store, self.summarize)
         self._report = self._namer.report
@@ -155,6 +157,8 @@ class ThroughputEngine(Engine):
     def end_evaluation(self) -> None:
         if self._loop.is_sanity_check():
             self.attempt(self._end_sanity_check)
+        elif self.exchange.size > 1 and not self.run.has_trainer:  # such a script often validates on one rank
+            self.attempt(self._read_evaluation)
         else:
             self.run.reporter.log_outside_steps(self, self._read_evaluation, self._aggregate_evaluation)
 
@@ -184,7 +188,8 @@ class ThroughputEngine(Engine):
 
     def read(self, final: bool) -> Any:
         if final:
-            self._log.clock.catch_up()
+            # What a script does after its own loop is no part of the fit.
+            self._log.clock.catch_up(to_present=self.run.has_trainer)
             self._times.has_ended = self.run.has_finished
             self._lines.stop()
         else:

@@ -13,7 +13,7 @@ class LoopInfo:
     """The defaults suit a plain torch loop. What may change after the set-up is a function."""
 
     plan: Callable[[], FitPlan] = FitPlan  # without an end there is no forecast
-    checkpoints: Callable[[], Sequence[CheckpointSchedule]] = tuple
+    checkpoints: Callable[[], Sequence[CheckpointSchedule] | None] = tuple  # None if they can't be seen
     requeues_itself: bool = False  # as SLURM's time limit comes near
     stops_early: bool = False  # perhaps, by a metric
     loader_settings: Callable[[Any], LoaderSettings | None] = lambda batch: None

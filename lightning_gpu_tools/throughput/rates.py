@@ -27,7 +27,7 @@ class Tally(NamedTuple):
     split_steps: int = 0
     least_busy_sec: float = 0.0  # for which the device can't have stood idle, since the host was ahead of it
     forward_sec: float = 0.0
-    backward_sec: float = 0.0
+    backward_sec: float | None = 0.0  # ``None`` where the loop can't tell it from forward, which then has both
     optimizer_sec: float = 0.0
     other_sec: float = 0.0
     # The most in any one step, since one pause says nothing of the others. These come last.
@@ -86,12 +86,10 @@ class Tally(NamedTuple):
         return shares | {name: part_sec * scale for name, part_sec in parts_sec.items()}
 
     def _split_sec(self) -> dict[str, float]:
-        return {
-            "forward": self.forward_sec,
-            "backward": self.backward_sec,
-            "optimizer": self.optimizer_sec,
-            "other": self.other_sec,
-        }
+        rest = {"optimizer": self.optimizer_sec, "other": self.other_sec}
+        if self.backward_sec is None:
+            return {"passes": self.forward_sec, **rest}
+        return {"forward": self.forward_sec, "backward": self.backward_sec, **rest}
 
 
 @dataclass

@@ -59,11 +59,11 @@ class StepLog:
         accelerator = self.run.accelerator
         self._sees_batches = not self.loop.fetches_own_batches("training")
         self._sees_parts = self._sees_batches and accelerator.times_own_work
-        if not self._sees_batches:
+        if not self._sees_batches and self.run.has_trainer:
             self.say_once(
                 "training_step fetches its own batches, so samples, tokens and the parts of a step are left out."
             )
-        elif not self._sees_parts:
+        elif self._sees_batches and not self._sees_parts:
             self.say_once(
                 f"{accelerator.device} has no timing events, so steps are timed on the host, and data wait and "
                 "the parts of a step are left out."
@@ -73,6 +73,8 @@ class StepLog:
         self.times.seconds = self.clock.seconds
         is_manual = self.loop.is_manual()
         self.flops = FlopEstimator(self.run.model, self.say_once, is_manual, self.loop.has_operator_profiler)
+        if not (self._sees_batches or self.run.has_trainer):  # a step runs up to the next, so a count might never end
+            self.flops.count_only_in_warm_up()
         self.parts = StepParts(self.run, self.clock)
         self.events.on_phase(self.clock.signal)
         self.events.around_step_parts(self.parts.begin, self.parts.end)
@@ -150,6 +152,9 @@ class StepLog:
         if not self._trains:
             self.clock.read_marks()
             return False
+        if self.run.batch_is_mistimed:
+            self._lacks_count = True
+            self.flops.count = None
         if self.run.batch_ran_out_of_memory:
             self._ran_out_of_memory = True
             self.flops.count = None  # it would hold half a step, or several attempts
@@ -260,7 +265,7 @@ class StepLog:
         seconds = summed([group.seconds for group in groups])
         split = [group for group in groups if self._sees_parts and group.note.is_split and group.seconds[Phase.FORWARD]]
         split_seconds = summed([[0.0] * len(Phase), *(group.seconds for group in split)])
-        sees_transfer = self._sees_parts and not self.run.accelerator.is_cpu
+        sees_transfer = self._sees_parts and self.run.has_trainer and not self.run.accelerator.is_cpu
         return Tally(
             steps=steps,
             batches=batches,
@@ -276,7 +281,7 @@ class StepLog:
             split_steps=sum(group.steps for group in split),
             least_busy_sec=sum(group.least_busy_sec for group in split),
             forward_sec=split_seconds[Phase.FORWARD],
-            backward_sec=split_seconds[Phase.BACKWARD],
+            backward_sec=split_seconds[Phase.BACKWARD] if self.run.has_trainer else None,
             optimizer_sec=split_seconds[Phase.OPTIMIZER],
             other_sec=split_seconds[Phase.WORK],
             longest_wait_sec=max(group.longest_sec[phase] for group in groups for phase in WAITING),

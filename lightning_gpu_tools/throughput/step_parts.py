@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from lightning_gpu_tools.core.phases import PARTS, Phase
@@ -22,6 +23,8 @@ class StepParts:
         self._open = [Phase.WORK]
         self._entered_at_sec = 0.0
         self._count_is_entered = False
+        self._entered_in_inference_mode = False
+        self._unfinished: list[FlopCount] = []
 
     def begin(self, phase: Phase) -> None:
         if self.is_active:
@@ -48,6 +51,12 @@ class StepParts:
         if self.count is not None:
             self._update_count(self.count)
             self.count = None
+        self.leave_counts()
+
+    def leave_counts(self) -> None:
+        """A count can't be left within a later inference_mode, which restores torch's flags as it ends."""
+        while self._unfinished and torch.is_inference_mode_enabled() <= self._entered_in_inference_mode:
+            self._unfinished.pop().__exit__(None, None, None)
 
     def _update_count(self, count: FlopCount) -> None:
         count.paused = self._open[-1] is Phase.OPTIMIZER
@@ -56,9 +65,13 @@ class StepParts:
             return
         self._count_is_entered = is_in_pass
         if is_in_pass:
+            self.leave_counts()
+            self._entered_in_inference_mode = torch.is_inference_mode_enabled()
             count.__enter__()  # type: ignore[no-untyped-call]
         else:
-            count.__exit__(None, None, None)
+            count.paused = True
+            self._unfinished.append(count)
+            self.leave_counts()
 
     def _enter_on_device(self, phase: Phase) -> None:
         if self._run.accelerator.is_capturing():

@@ -47,6 +47,7 @@ class Forecaster:
     plan: Callable[[], FitPlan]
     say_once: Callable[[str], None]
     announces: bool  # it has yet to print a forecast, which it does once
+    end_setting: str = "max_steps, or a loader that has run out once"
     whole_fit_sec: float | None = None  # by the latest forecast
 
     def seconds_left(self, unfinished_steps: int) -> float | None:
@@ -60,9 +61,7 @@ class Forecaster:
         rest = forecast(self.plan(), pace, queued_sec)
         if rest is None:
             self.whole_fit_sec = None
-            self.say_once(
-                "this fit has no known end. The time left needs max_steps, or a loader that has run out once."
-            )
+            self.say_once(f"this fit has no known end. The time left needs {self.end_setting}.")
             return None
         self.whole_fit_sec = sum(self.times.seconds) + rest.seconds
         if self.announces and timed.steps > 1 and timed.training_sec >= min(_ENOUGH_SEC, _ENOUGH_SHARE * rest.seconds):

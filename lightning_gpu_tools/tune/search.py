@@ -221,7 +221,7 @@ def _refusal(trial: Trial) -> str:
     elif trial.has_timed_out:
         reason = f"The script {trial.failure}. If it is only slow to start, raise --budget-sec."
     elif trial.failure == "ended without training":
-        reason = "The script ended without training: it never called Trainer.fit."
+        reason = "The script ended without training: it never called Trainer.fit, and no optimizer took a step."
     else:
         reason = "The script fails as it is, before any change."
     return f"{reason} Its output ends with:\n\n{trial.output}" if trial.output else f"{reason} It printed nothing."

@@ -13,6 +13,7 @@ class Effect(str, Enum):
 
 
 LOADER_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "batch_size")
+FUSABLE = ("Adam", "AdamW", "SGD")  # of torch.optim
 EFFECTS = {
     **dict.fromkeys(LOADER_SETTINGS, Effect.SAME),
     # The number of threads sets the order of a sum on the CPU.

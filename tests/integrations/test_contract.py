@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torchmetrics import Metric
 
@@ -316,3 +316,9 @@ def test_they_work_in_a_pytorch_lightning_trainer():
         model
     )
     assert logger.values("throughput/global_batch_size") == [8, 8]
+
+
+@pytest.mark.parametrize("name", ["Timer", "EarlyStopping", "GradientAccumulationScheduler"])
+def test_a_callback_of_the_scripts_own_may_have_the_name_of_one_of_lightnings(name):
+    own = type(name, (Callback,), {})()
+    assert fit(CPU(), Regressor(), [GPUDoctor(), own]).logger.values("throughput/eta_sec")

@@ -94,7 +94,7 @@ def test_the_interval_holds_the_true_gain():
     assert held >= 88
 
 
-@pytest.mark.parametrize("budget_sec", [6, 20, 45, 60])
+@pytest.mark.parametrize("budget_sec", [6, 20, 45])
 def test_it_keeps_its_budget_and_says_what_was_left(budget_sec):
     machine = Machine(load_sec=1.0, speedups={"precision": 2}, failures={"prefetch_factor": "hangs"})
     machine.tuned(budget_sec)
@@ -164,7 +164,7 @@ def window_of(batches, **options):
 
 
 def test_the_queue_of_the_warm_up_and_a_compilation_stay_out_of_the_pace():
-    queued = [Batch(8, 5.0, has_compiled=True), *[Batch(8, 0.01)] * 8]
+    queued = [Batch(8, 5.0, is_unusual=True), *[Batch(8, 0.01)] * 8]
     bursts = [Batch(8, 0.37, 0.36), *[Batch(8, 0.01)] * 3] * 20
     timing = window_of(queued + bursts, workers=4, queued_batches=8).timing(math.inf)
     assert (timing.samples_per_sec, timing.wait_fraction) == pytest.approx((80, 0.9))

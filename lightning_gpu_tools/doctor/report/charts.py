@@ -20,7 +20,7 @@ _MAX_POINTS = 2 * MAX_ROWS
 _SECONDS_IN = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 _WAITING_TITLE = "waiting for other ranks"
 # In these orders, a part has the same colour in every chart.
-_STEP_PARTS = ("forward", "data_wait", "backward", "optimizer", "other", "transfer")
+_STEP_PARTS = ("forward", "data_wait", "backward", "optimizer", "other", "transfer", "passes")
 _RANK_PARTS = ("forward", "loader", "backward", "optimizer", "hooks", "transfer", _WAITING_TITLE)
 _FIT_PARTS = (*_STEP_PARTS, "validation", "checkpoints", "warm_up", "out_of_memory", "training")
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_gpu_tools.core import notices
 from lightning_gpu_tools.core.errors import GPUToolsError
 from lightning_gpu_tools.core.finding import Finding
 from lightning_gpu_tools.integrations.lightning import internals, namespace, run_end
@@ -21,6 +22,7 @@ class GPUToolsCallback(Callback, ABC):
     """A callback keeps its arguments and its findings. It makes a new engine for each run."""
 
     _stages: ClassVar[tuple[str, ...]] = ("fit",)
+    _has_met_fabric = False
 
     def __init__(self) -> None:
         add_missing_bases()
@@ -65,6 +67,15 @@ class GPUToolsCallback(Callback, ABC):
         if run is not None and (run.context.stage != stage or run.has(self)):
             run.end_for_nested_run()
         ErrorBoundary(type(self).__name__, acts=self._acts).run(self._join_run, trainer, stage)
+
+    def on_after_setup(self, **_: Any) -> None:
+        """Fabric calls this, and `on_after_optimizer_step`, and none of a Trainer's hooks."""
+        if not self._has_met_fabric:
+            self._has_met_fabric = True
+            notices.warn(f"{type(self).__name__} does nothing under Fabric. It needs a Trainer. GPUDoctor works there.")
+
+    def on_after_optimizer_step(self, **_: Any) -> None:
+        self.on_after_setup()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._pass_on(trainer, "load_checkpoint", checkpoint)

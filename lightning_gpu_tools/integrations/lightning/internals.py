@@ -153,7 +153,12 @@ def loss_scaler(trainer: Trainer) -> Any:
 
 
 def _callback(trainer: Any, class_name: str) -> Any:
-    return next((each for each in trainer.callbacks if is_a(each, class_name)), None)
+    """Return Lightning's own of that name, or a subclass. The script's ``Timer`` may be another thing."""
+    for callback in trainer.callbacks:
+        for base in type(callback).__mro__:
+            if base.__name__ == class_name and base.__module__.startswith(("lightning.", "pytorch_lightning.")):
+                return callback
+    return None
 
 
 def plan_of_fit(trainer: Trainer, *, epoch_finished: bool) -> FitPlan:

@@ -12,7 +12,7 @@ from lightning_gpu_tools.devices.accelerator import Accelerator
 from lightning_gpu_tools.integrations.lightning import data_parallel, internals, run_end
 from lightning_gpu_tools.integrations.lightning.chained_profiler import Actions
 from lightning_gpu_tools.integrations.lightning.namespace import Trainer
-from lightning_gpu_tools.integrations.lightning.rank_discovery import RankDiscovery
+from lightning_gpu_tools.integrations.lightning.rank_discovery import job_of, ranks_of
 from lightning_gpu_tools.integrations.lightning.sigterm import end_cleanly_on_sigterm
 from lightning_gpu_tools.integrations.lightning.trainer_draws import TrainerDraws
 from lightning_gpu_tools.integrations.lightning.trainer_events import TrainerEvents
@@ -23,7 +23,7 @@ from lightning_gpu_tools.runtime.finding_store import FindingStore
 from lightning_gpu_tools.runtime.intercept import around, intercept
 from lightning_gpu_tools.runtime.publisher import Publisher
 from lightning_gpu_tools.runtime.reporter import Reporter
-from lightning_gpu_tools.runtime.run_context import Job, RunContext
+from lightning_gpu_tools.runtime.run_context import RunContext
 from lightning_gpu_tools.runtime.worker_signal import ignoring_worker_deaths
 
 # The methods of `Engine` that its callback's hooks call.
@@ -82,8 +82,8 @@ class TrainerRun:
         self._where = f" on rank {trainer.global_rank}" if trainer.world_size > 1 else ""
         self._boundary = ErrorBoundary(name, where=self._where)  # for the work that engines share
         accelerator = Accelerator(trainer.strategy.root_device)
-        self._ranks = RankDiscovery(trainer, accelerator.uuid())
-        job = Job(trainer.global_rank, trainer.local_rank, trainer.node_rank, trainer.world_size)
+        self._ranks = ranks_of(trainer, accelerator.uuid())
+        job = job_of(trainer)
         stage = trainer.state.fn.value if trainer.state.fn else "fit"
         self.context = RunContext(trainer.lightning_module, accelerator, self._new_reporter(), job, stage)
         self.handlers: defaultdict[tuple[int, str], list[Callable[..., object]]] = defaultdict(list)
@@ -208,7 +208,7 @@ class TrainerRun:
         if request.acts and self._ranks.ranks_without(request.kind):
             self._boundary.acts = True
             raise self._ranks.refusal(request.name, request.kind)
-        self._ranks.warn_if_alone(request.name, request.kind)
+        self._ranks.warn_if_alone(request.name, request.kind, type(self._trainer.strategy).__name__)
 
     def _create_engine(self, callback: Any, request: EngineRequest, boundary: ErrorBoundary) -> None:
         trainer = self._trainer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 from lightning_gpu_tools.nan_guard.rules.faults import BatchInspection, Fault, FaultOrigin
 
 Consequence = Literal["raised", "skipped", "skipped too often", "applied", "replayed"]
@@ -99,7 +99,14 @@ def update_finding(
             text = "The model is no longer finite: go back to a checkpoint from before this step."
             fixes.append(Fix("change-launch", text))
         text = 'The guard only warns. NaNGuard(action="raise") would locate this, and keep it from the weights.'
-        fixes.append(Fix("set-argument", text, {"action": "raise"}))
+        fixes.append(
+            TrainerFix(
+                "set-argument",
+                text,
+                {"action": "raise"},
+                otherwise="To find the operator, run that step under torch.autograd.detect_anomaly().",
+            )
+        )
     if known.saved_to:
         fixes.append(Fix("inspect", f"The batch is saved in {known.saved_to}, for lightning_gpu_tools.replay_batch."))
     ends_run = consequence in ("raised", "skipped too often")

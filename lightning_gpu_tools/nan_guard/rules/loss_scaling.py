@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 
 # A scaler drops a few updates to find its scale, and by default one in 2,000 to try a higher one.
 _ROUTINE_DROPS = 4
@@ -32,12 +32,27 @@ def updates_dropped(overflows: Overflows, updates: int, *, final: bool) -> Findi
         f"The GradScaler dropped {dropped:,} of {updates:,} updates, since their gradients overflowed. The model has "
         "learnt nothing from those batches, and the learning-rate schedule has moved on."
     )
-    fixes = [Fix("set-argument", 'precision="bf16-mixed" needs no scaler.', {"precision": "bf16-mixed"})]
+    fixes: list[Fix] = [
+        TrainerFix(
+            "set-argument",
+            'precision="bf16-mixed" needs no scaler.',
+            {"precision": "bf16-mixed"},
+            otherwise="Under autocast with bfloat16, no scaler is needed.",
+        )
+    ]
     if 2 * at_start > dropped:
         message += f" The first {at_start:,} went into lowering its scale."
         init_scale = loss_scale / 2
         text = f"Give the MixedPrecision plugin a GradScaler with init_scale={init_scale:g}."
-        fixes.insert(0, Fix("set-argument", text, {"init_scale": init_scale}))
+        fixes.insert(
+            0,
+            TrainerFix(
+                "set-argument",
+                text,
+                {"init_scale": init_scale},
+                otherwise=f"Give the GradScaler init_scale={init_scale:g}.",
+            ),
+        )
     else:
         text = "Or look for what makes gradients so large: outliers in the data, or too high a learning rate."
         fixes.append(Fix("inspect", text))

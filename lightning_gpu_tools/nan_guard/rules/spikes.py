@@ -6,7 +6,7 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 from lightning_gpu_tools.core.units import counted
 from lightning_gpu_tools.nan_guard.rules.fault_findings import Consequence, listed, what_became_of_it
 
@@ -144,7 +144,9 @@ def applied_spike(spike: Spike, ranks: int) -> Finding:
         )
         fixes.append(Fix("change-launch", text))
     arguments = {"action": "skip", "spike_sigma": 10}
-    fixes.append(Fix("set-argument", 'NaNGuard("skip", spike_sigma=10) drops such updates.', arguments))
+    fixes.append(
+        TrainerFix("set-argument", 'NaNGuard("skip", spike_sigma=10) drops such updates.', arguments, otherwise="")
+    )
     recovered = None if spike.outcome == "ended" else spike.outcome == "recovered"
     evidence = _evidence(spike) | {"recovered": recovered, "later_updates": spike.later_updates}
     return new_finding("loss-spike", f"{_what_was_seen(spike, ranks)} {sequel}", fixes, evidence)

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,9 @@ from lightning_gpu_tools.nan_guard.spikes.watch import SpikeWatch
 from lightning_gpu_tools.nan_guard.updates.optimizers import gradients_of
 from lightning_gpu_tools.runtime.finiteness import BufferCheck, FinitenessCheck, local_values
 from lightning_gpu_tools.runtime.run_context import RunContext
-from lightning_gpu_tools.runtime.state.metric_rollback import ListGrowth
+
+if TYPE_CHECKING:  # it imports torchmetrics, which a plain loop may not have loaded
+    from lightning_gpu_tools.runtime.state.metric_rollback import ListGrowth
 
 _MAX_LOSSES = 1024  # a module may never step an optimizer
 _RECENT_UPDATES = 64
@@ -55,7 +57,7 @@ class UpdateWindow:
     overflowed: bool = False
     dropped: bool = False  # as far as the host knows
     drop_flag: Tensor | None = None  # the same on the device, where the host has not waited
-    growth: Sequence[ListGrowth] = ()  # what it has appended to metrics, while the host doesn't know
+    growth: "Sequence[ListGrowth]" = ()  # what it has appended to metrics, while the host doesn't know
     fault: Fault | Spike | None = None
     counted_optimizers: tuple[Optimizer | None, ...] = ()
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from lightning_gpu_tools.core.finding import Fix
+from lightning_gpu_tools.core.finding import Fix, TrainerFix
 from lightning_gpu_tools.core.holder import Holder
 from lightning_gpu_tools.devices.oom_messages import Shortage
 from lightning_gpu_tools.oom_guard.rules.memory_growth import Leak
@@ -190,9 +190,22 @@ def _ways_to_need_less(shortage: Shortage, facts: RunFacts, moment: Moment | Non
         if facts.samples != 1 and moment == "evaluation":
             found.append(Fix("lower-batch-size", "Give that loader a smaller batch, which leaves training as it is."))
         elif facts.samples != 1:
-            found.append(Fix("lower-batch-size", "Use a smaller batch with accumulate_grad_batches."))
+            found.append(
+                TrainerFix(
+                    "lower-batch-size",
+                    "Use a smaller batch with accumulate_grad_batches.",
+                    otherwise="Use a smaller batch with gradient accumulation.",
+                )
+            )
         if facts.is_full_precision:
-            found.append(Fix("set-argument", 'Try precision="bf16-mixed".', {"precision": "bf16-mixed"}))
+            found.append(
+                TrainerFix(
+                    "set-argument",
+                    'Try precision="bf16-mixed".',
+                    {"precision": "bf16-mixed"},
+                    otherwise="Try torch.autocast with bfloat16.",
+                )
+            )
         if moment == "evaluation":
             found.append(Fix("change-code", "Move the outputs that you keep to the CPU, or use shorter samples."))
         else:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix, Severity
+from lightning_gpu_tools.core.finding import Finding, Fix, Severity, TrainerFix
 from lightning_gpu_tools.core.sizes import MiB, format_bytes
 from lightning_gpu_tools.core.units import counted, format_duration, named_ranks
 from lightning_gpu_tools.participation.rules.gpu_activity import BUSY_PCT, GPUActivity
@@ -100,8 +100,13 @@ class GPURules:
             cause = f"It is the device of rank {rank}, whose parameters are on {self._place_of_parameters(rank)}."
             fix = _FIXED_DEVICE
         elif job.on_cpu and job.torch_supports_gpus:
-            cause = "The Trainer runs on the CPU."
-            fix = Fix("set-argument", 'To use the GPU, pass accelerator="gpu".', {"accelerator": "gpu"})
+            cause = "The job runs on the CPU."
+            fix = TrainerFix(
+                "set-argument",
+                'To use the GPU, pass accelerator="gpu".',
+                {"accelerator": "gpu"},
+                otherwise="To use the GPU, move the model and the batches there.",
+            )
         elif job.on_cpu:
             cause = "This build of torch has no CUDA support."
             fix = Fix("change-launch", "To use the GPU, install a CUDA build of torch.")
@@ -172,8 +177,18 @@ class GPURules:
         )
         if_it_fits = f"If the model fits on one card, drop the moves between them and pass devices={count}."
         fixes = [
-            Fix("change-code", if_it_fits, {"devices": count}),
-            Fix("set-argument", 'If not, add strategy="fsdp", or pipeline each batch in parts.', {"strategy": "fsdp"}),
+            TrainerFix(
+                "change-code",
+                if_it_fits,
+                {"devices": count},
+                otherwise="If the model fits on one card, run one DDP rank on each.",
+            ),
+            TrainerFix(
+                "set-argument",
+                'If not, add strategy="fsdp", or pipeline each batch in parts.',
+                {"strategy": "fsdp"},
+                otherwise="If not, use FSDP, or pipeline each batch in parts.",
+            ),
         ]
         indices = [each.index for each in working]
         evidence = self._evidence(gpu, rank=rank, gpus=indices, total_utilization_pct=total_pct)
@@ -187,7 +202,12 @@ class GPURules:
             message = f"{gpu.label} is the device of {named_ranks(gpu.ranks)}, which share its time and its memory."
             devices = list(range(len(gpu.ranks)))
             fixes = [
-                Fix("set-argument", f"Name each GPU once in devices, as in devices={devices}.", {"devices": devices}),
+                TrainerFix(
+                    "set-argument",
+                    f"Name each GPU once in devices, as in devices={devices}.",
+                    {"devices": devices},
+                    otherwise="Call torch.cuda.set_device with each LOCAL_RANK.",
+                ),
                 Fix("change-launch", "Give no two ranks the same single GPU in CUDA_VISIBLE_DEVICES."),
             ]
             if self._job.expected_gpus is not None and self._job.expected_gpus <= self._in_use:
@@ -203,7 +223,7 @@ class GPURules:
             cause = "parked-tensors"
             held = format_bytes(sum(gpu.memory[rank].tensor_bytes for rank in others))
             message = f"{gpu.label} holds {held} of tensors of {named_ranks(others)}, whose work is done elsewhere."
-            text = 'Pass map_location="cpu" to torch.load, and call no .cuda() before the Trainer has set the device.'
+            text = 'Pass map_location="cpu" to torch.load, and call no .cuda() before the rank has set its device.'
             fixes = [Fix("change-code", text)]
         evidence = self._evidence(gpu, cause=cause, ranks=ranks)
         return new_finding("gpu-shared-by-ranks", message, fixes, evidence, severity=severity)
@@ -220,7 +240,7 @@ class GPURules:
         message = f"{seen} A context takes a few hundred MiB of that card's memory."
         fix = Fix(
             "change-code",
-            "Look for what touches CUDA before the Trainer has set the device, or in another thread: .cuda(), "
+            "Look for what touches CUDA before the rank has set its device, or in another thread: .cuda(), "
             'torch.cuda.mem_get_info(), or a torch.load without map_location="cpu".',
         )
         return new_finding("stray-context", message, [fix], self._evidence(gpu, rank=ranks[0], ranks=ranks))
@@ -243,7 +263,12 @@ class GPURules:
             text += ', strategy="ddp_notebook"'
         if job.launcher:
             text += f", with {_LAUNCHER_FLAGS[job.launcher]}={count}"
-        return Fix("set-argument", f"{text}.", arguments)
+        return TrainerFix(
+            "set-argument",
+            f"{text}.",
+            arguments,
+            otherwise=f"To use {which}, run one DDP rank on each, as with torchrun --nproc-per-node={count}.",
+        )
 
     def _describe_idle(self, gpu: GPUActivity) -> str:
         figures = f"{format_bytes(gpu.tensor_bytes)} held"

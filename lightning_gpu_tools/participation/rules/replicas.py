@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 from lightning_gpu_tools.core.units import counted, named_ranks
 from lightning_gpu_tools.participation.rules.reports import JobSettings, RankReport
 
@@ -76,20 +76,24 @@ def _divergence(step: int, ranks_with: dict[str, list[int]], group_names: Sequen
 
 def _fix_divergence(job: JobSettings) -> Fix:
     if job.unfrozen:
-        return Fix(
+        return TrainerFix(
             "change-code",
             f"{job.unfrozen[0]} was frozen when DDP was set up, so its gradients are never exchanged. Freeze it later, "
             "in on_train_start and with find_unused_parameters=True, or start a new fit when you unfreeze it.",
+            otherwise=f"{job.unfrozen[0]} was frozen when DDP was set up. Wrap the model anew when you unfreeze it.",
         )
     if job.unsharded:
         text = f"Put {job.unsharded[0]} in a module that fully_shard gets, or its gradients are never exchanged."
         return Fix("change-code", text)
     if job.optimizes_manually:
-        return Fix("change-code", "Call self.manual_backward(loss): loss.backward() exchanges no gradients.")
-    return Fix(
+        return TrainerFix(
+            "change-code", "Call self.manual_backward(loss): loss.backward() exchanges no gradients.", otherwise=""
+        )
+    return TrainerFix(
         "inspect",
         "Look for what changes weights, gradients or the learning rate on each rank by itself, such as a "
         "ReduceLROnPlateau whose metric lacks sync_dist=True, or an update in place from the batch.",
+        otherwise="Look for a forward pass that bypasses DDP, or for what changes weights on each rank by itself.",
     )
 
 
@@ -122,13 +126,16 @@ def find_duplicate_data(reports: Sequence[RankReport], job: JobSettings) -> Find
 
 def _fix_duplicate_data(job: JobSettings) -> Fix:
     if job.streams_data:
-        return Fix(
+        return TrainerFix(
             "change-data",
             "Lightning can't split an IterableDataset or a plain iterable. Have it yield only its rank's share, as in "
             "itertools.islice(samples, trainer.global_rank, None, trainer.world_size).",
+            otherwise="Have the dataset yield only the share of its rank.",
         )
     if not job.splits_data:
         text = "Drop use_distributed_sampler=False, or give the loader a sampler that splits by rank."
-        return Fix("set-argument", text, {"use_distributed_sampler": True})
+        return TrainerFix(
+            "set-argument", text, {"use_distributed_sampler": True}, otherwise="Give the loader a DistributedSampler."
+        )
     text = "Check that the sampler has each rank's number, and that generated samples are seeded by rank."
     return Fix("inspect", text)

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils._pytree import tree_leaves
 
 from lightning_gpu_tools.devices import tf32
@@ -120,7 +126,13 @@ class FlopCount(TorchDispatchMode):
 
     def __exit__(self, *exception: Any) -> None:
         self._leave_mode_in_other_backward()
+        # In a loop of the script's own, a mode that it has entered meanwhile may still be on top.
+        later = []
+        while _get_current_dispatch_mode() is not self and self in _get_current_dispatch_mode_stack():
+            later.append(_pop_mode())
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        for mode in reversed(later):
+            _push_mode(mode)
 
     def _note(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         node = _C._current_autograd_node()

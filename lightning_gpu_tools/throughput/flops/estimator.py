@@ -128,6 +128,9 @@ class FlopEstimator:
         self._next_check = 0
         self._said_doubts: set[str] = set()
 
+    def count_only_in_warm_up(self) -> None:
+        self._next_step = math.inf
+
     def begin_epoch(self) -> None:
         self._parameters = list(self.model.parameters())
         self._next_freeze_check = self._next_check = 0

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from lightning_gpu_tools.core.codes import MEASURE_WITH_TUNE, new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 from lightning_gpu_tools.core.units import rounded
 from lightning_gpu_tools.devices.readings import LoaderSettings
 from lightning_gpu_tools.throughput import rates
@@ -224,7 +224,7 @@ def device_or_host_bound(
         return None
     first = ranks[0]
     shares = {name: fmean(rank.shares()[name] for rank in ranks) for name in first.shares()}
-    model_share = shares["forward"] + shares["backward"] + shares["optimizer"]
+    model_share = _passes_share(shares) + shares["optimizer"]
     working_fraction = fmean(rank.working_fraction for rank in ranks)
     work_sec = first.training_sec * working_fraction
     min_busy = min(rank.least_busy_fraction for rank in ranks)
@@ -245,6 +245,10 @@ def device_or_host_bound(
     return None
 
 
+def _passes_share(shares: dict[str, float]) -> float:
+    return sum(shares.get(name, 0.0) for name in ("forward", "backward", "passes"))
+
+
 def _compute_bound(
     ranks: Sequence[Tally],
     gpus: Sequence[GPULoad],
@@ -254,7 +258,7 @@ def _compute_bound(
     in_16_bits: bool,
 ) -> Finding:
     device = "CPU" if on_cpu else "GPU"
-    passes_share = shares["forward"] + shares["backward"]
+    passes_share = _passes_share(shares)
     samples_per_sec = rates.count_rates(ranks).get("samples_per_sec")
     message = f"The {device} is the limit"
     if samples_per_sec:
@@ -271,14 +275,18 @@ def _compute_bound(
     sm_active_pct, tensor_active_pct = _activity_while_busy_pct(gpus)
 
     # Forward and backward hold fixed costs too: the exchange of gradients, and the overhead of each operator.
-    if len(ranks) > 1 and shares["backward"] > _MAX_BACKWARD_RATIO * shares["forward"]:
+    if len(ranks) > 1 and shares.get("backward", 0) > _MAX_BACKWARD_RATIO * shares.get("forward", 0):
         message += (
             " Backward takes far longer than the usual twice forward, so much of it is the exchange, or a wait for "
             "a slower rank."
         )
         fixes = [
             Fix("raise-batch-size", "A larger batch spreads the exchange over more samples."),
-            Fix("set-argument", "With accumulate_grad_batches, the ranks exchange gradients less often."),
+            TrainerFix(
+                "set-argument",
+                "With accumulate_grad_batches, the ranks exchange gradients less often.",
+                otherwise="With gradient accumulation under no_sync(), the ranks exchange gradients less often.",
+            ),
         ]
     elif sm_active_pct is not None and sm_active_pct < 100 * _MIN_FULL_SM_SHARE:
         text = (
@@ -345,7 +353,7 @@ def _launch_bound(step_time_ms: float, shares: dict[str, float], busy_fraction: 
         MEASURE_WITH_TUNE,
     ]
     if shares["other"] > 0.3:
-        text = f"Callbacks, logging and Lightning's loop take {shares['other']:.0%} of a step: log less."
+        text = f"Callbacks, logging and the loop itself take {shares['other']:.0%} of a step: log less."
         fixes.insert(0, Fix("change-code", text))
     evidence = {"busy_fraction": busy_fraction, "step_time_ms": step_time_ms, **_as_evidence(shares)}
     return new_finding("launch-bound", message, fixes, evidence)

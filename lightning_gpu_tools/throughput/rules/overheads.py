@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 from lightning_gpu_tools.core.phases import BETWEEN_EPOCHS, CHECKPOINTS, total_sec
 from lightning_gpu_tools.core.units import counted, format_duration, rounded
 from lightning_gpu_tools.throughput.rates import FitTimes, Tally
@@ -49,7 +49,9 @@ def validation_heavy(times: FitTimes, batches_sec: float | None) -> Finding | No
         change = f"Validate on {factor} times less data (limit_val_batches)"
         if runs > 1:
             change += ", or that much less often (val_check_interval, check_val_every_n_epoch)"
-        fixes = [Fix("set-argument", f"{change}, and the fit would be up to {speedup:.1f}x faster.")]
+        gain = f"and the fit would be up to {speedup:.1f}x faster."
+        plainly = f"Validate on {factor} times less data, or that much less often, {gain}"
+        fixes = [TrainerFix("set-argument", f"{change}, {gain}", otherwise=plainly)]
     evidence = {
         "validation_fraction": share,
         "validation_sec": each_sec,
@@ -125,5 +127,10 @@ def hooks_heavy(times: FitTimes, ranks: Sequence[Tally]) -> Finding | None:
         f"Hooks, callbacks and logging take {share:.0%} of the fit, {where}. "
         f"Without them, the fit would be up to {speedup:.1f}x faster."
     )
-    fixes = [Fix("inspect", look), Fix("inspect", 'Trainer(profiler="simple") times each hook.')]
+    fixes = [
+        TrainerFix(
+            "inspect", look, otherwise="Look at what the loop does after the optimizer's step, and between epochs."
+        ),
+        TrainerFix("inspect", 'Trainer(profiler="simple") times each hook.', otherwise=""),
+    ]
     return new_finding("hooks-heavy", message, fixes, {"hooks_fraction": share, "speedup": speedup})

@@ -31,7 +31,7 @@ _WAITING_FRACTION = 0.15
 _PROBE_RATIO = 1.25
 _MEMORY_RATIO = 1.2
 _MIN_MEMORY_BYTES = 64 * MiB
-_WAITS_FOR_RANKS = ("backward", "other")
+_WAITS_FOR_RANKS = ("backward", "passes", "other")
 
 _FIXES_BY_CAUSE = {
     "graph": Fix("change-code", "Look for a sum or a stack of earlier steps' tensors, and keep those with .detach()."),

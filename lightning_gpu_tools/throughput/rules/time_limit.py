@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_gpu_tools.core.codes import new_finding
-from lightning_gpu_tools.core.finding import Finding, Fix
+from lightning_gpu_tools.core.finding import Finding, Fix, TrainerFix
 from lightning_gpu_tools.core.fit_plan import CheckpointSchedule, FitPlan, with_epoch_length
 from lightning_gpu_tools.core.units import format_duration
 from lightning_gpu_tools.throughput.time_left import FitPace, forecast
@@ -50,7 +50,7 @@ def time_limit(
     plan: FitPlan,
     pace: FitPace,
     allocation: Allocation,
-    checkpoints: Sequence[CheckpointSchedule],
+    checkpoints: Sequence[CheckpointSchedule] | None,
     *,
     stops_early: bool = False,
 ) -> Finding | None:
@@ -67,20 +67,27 @@ def time_limit(
         f"At step {plan.global_step:,}, the fit {need}, and SLURM ends the job in {format_duration(left_sec)}. It will "
         f"be cut off at about step {last_step:,}{unless}."
     )
-    saves = [(_last_save(each, plan, pace, allocation, last_step), not each.needs_improvement) for each in checkpoints]
+    saves = [
+        (_last_save(each, plan, pace, allocation, last_step), not each.needs_improvement) for each in checkpoints or ()
+    ]
     checkpoint_step, is_certain = max(saves, default=(0, True))
     fixes = []
     if checkpoint_step > 0:
         message += f" The last checkpoint before that is at about step {checkpoint_step:,}"
         message += "." if is_certain else ", if its metric improves there."
-    else:
+    elif checkpoints is not None:  # which is None where they can't be seen
         may_end = math.isinf(plan.batches_per_epoch) and any(each.every_epochs for each in checkpoints)
         message += " Unless an epoch ends by then, no" if may_end else " No"
         message += " ModelCheckpoint saves it before that, so all of this job's training may be lost."
         fixes.append(Fix("set-argument", "Add a ModelCheckpoint with every_n_train_steps or train_time_interval."))
     max_time = _max_time(plan, pace, allocation)
     text = f'With max_time="{max_time}", this job would stop in time. A later resume needs a larger one.'
-    fixes.insert(0, Fix("set-argument", text, {"max_time": max_time}))
+    fixes.insert(
+        0,
+        TrainerFix(
+            "set-argument", text, {"max_time": max_time}, otherwise="See to it that the script saves before that step."
+        ),
+    )
     if needed_sec is not None:
         fixes.append(Fix("change-launch", f"To finish in one job, ask for {format_duration(1.1 * short_sec)} more."))
     evidence = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightning_gpu_tools.tune.trial import patches, request, sites
+from lightning_gpu_tools.tune.trial import request, script, sites
 
 
 def patch_trainer(package: Any) -> None:
@@ -32,7 +32,7 @@ def patch_trainer(package: Any) -> None:
         if any(getattr(each, "_early_exit", False) for each in self.callbacks):  # a Tuner, before the real fit
             return fit(self, model, *args, **kwargs)
         changes = request.current().changes
-        patches.switch_on()
+        script.switch_on()
         if "channels_last" in changes:
             model = model.to(memory_format=torch.channels_last)
         if "torch.compile" in changes:

@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     epoch_start_sec: float = 0.0  # the wait for an epoch's first batch
     optimizer_sec: float = 0.0
     ends_step: bool = True
-    has_compiled: bool = False
+    is_unusual: bool = False  # it has compiled, or could not be timed
 
 
 @dataclass
@@ -41,8 +41,8 @@ class SteadyWindow:
     def add(self, batch: Batch) -> None:
         if self.is_complete:
             return
-        if batch.has_compiled or not self._is_warm:
-            self._warm_up_sec += batch.seconds if self.untimed and not batch.has_compiled else 0.0
+        if batch.is_unusual or not self._is_warm:
+            self._warm_up_sec += batch.seconds if self.untimed and not batch.is_unusual else 0.0
             self.untimed.append(batch)
             self._is_warm |= batch.ends_step and self._has_warmed_up()
             return

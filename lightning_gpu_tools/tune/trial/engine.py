@@ -24,7 +24,7 @@ from lightning_gpu_tools.runtime.step_clock import StepClock, TimedSteps
 from lightning_gpu_tools.tune import messages
 from lightning_gpu_tools.tune.messages import COMPARED_BATCHES, Profile, Result, Script, Timing
 from lightning_gpu_tools.tune.rules.steady import Batch, SteadyWindow
-from lightning_gpu_tools.tune.trial import loaders, patches, request, script
+from lightning_gpu_tools.tune.trial import loaders, request, script
 from lightning_gpu_tools.tune.trial.profile import StepProfiler
 
 _READ_INTERVAL_SEC = 0.1
@@ -55,7 +55,7 @@ class TrialEngine(Engine):
         self._window = SteadyWindow(self._request.steady_sec)
         self._script: Script | None = None
         self._batches = 0
-        self._samples = 0
+        self._samples = 1
         self._samples_read = 0
         self._losses: list[Tensor] = []
         self._hashes: list[int] = []
@@ -65,8 +65,9 @@ class TrialEngine(Engine):
         self._profiled_steps = 0
 
     def start_training(self) -> None:
-        patches.switch_on()
+        script.switch_on()
         self._global_step = self.run.global_step
+        self._max_steps = self._loop.plan().max_steps - 1  # a framework may save at its last
         self._graphs = compiled_graphs()
         self._clock = StepClock(self.run.accelerator.timeline, self.run.clock, self._add_finished)
         self.events.on_phase(self._clock.signal)
@@ -75,7 +76,9 @@ class TrialEngine(Engine):
         self.events.before_training_ends(self._end_early)
 
     def before_batch(self, batch: Any, batch_idx: int) -> None:
-        samples = self._counter.count(batch).samples
+        if self.run.batch_is_mistimed and not self._batches:  # a plain loop's first, which is seen only in part
+            return
+        samples = self._counter.count(batch).samples if self._loop.loaders() else None
         self._samples = samples or 1
         if self._script is None:
             self._script = self._describe(
@@ -91,7 +94,9 @@ class TrialEngine(Engine):
     def after_batch(self) -> None:
         ends_step = self.run.global_step != self._global_step
         graphs = compiled_graphs()
-        self._clock.end_step((self._batches, self._samples, ends_step, graphs != self._graphs))
+        self._clock.end_step(
+            (self._batches, self._samples, ends_step, graphs != self._graphs or self.run.batch_is_mistimed)
+        )
         self._global_step = self.run.global_step
         self._graphs = graphs
         self._batches += 1
@@ -100,6 +105,8 @@ class TrialEngine(Engine):
             self._profiled_steps += ends_step
             if self._profiled_steps == _PROFILED_STEPS:
                 self._finish_profile()
+        elif self.run.global_step >= self._max_steps and self.run.job.rank == 0:
+            self._end_early()
         elif self.run.clock() >= self._read_due_sec:
             self._read_due_sec = self.run.clock() + _READ_INTERVAL_SEC
             self._clock.read_marks()
@@ -107,6 +114,9 @@ class TrialEngine(Engine):
                 self._tell_rank_0()
             elif self._window.is_complete:
                 self._finish_timing(goes_on=self._request.profiles)
+
+    def end_fit(self) -> None:
+        self._end_early()
 
     def _end_part(self, phase: Phase) -> None:
         self._clock.enter(Phase.OPTIMIZER if phase is Phase.BACKWARD else Phase.WORK)
@@ -129,10 +139,10 @@ class TrialEngine(Engine):
 
     def _add_finished(self, groups: list[TimedSteps]) -> None:
         for each in groups:
-            _, samples, ends_step, has_compiled = each.note
+            _, samples, ends_step, is_unusual = each.note
             seconds = each.seconds
             times = total_sec(seconds, WAITING), seconds[Phase.FIRST_BATCH], seconds[Phase.OPTIMIZER] * ends_step
-            self._window.add(Batch(samples, total_sec(seconds, TRAINING), *times, ends_step, has_compiled))
+            self._window.add(Batch(samples, total_sec(seconds, TRAINING), *times, ends_step, is_unusual))
 
     def _tell_rank_0(self) -> None:
         messages.write(request.folder() / f"rank-{self.run.job.rank}", self._window.timing(math.inf))

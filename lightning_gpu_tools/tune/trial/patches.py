@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 import torch
 
+from lightning_gpu_tools.tune.settings import FUSABLE
 from lightning_gpu_tools.tune.trial import loaders, request, sites
 
-FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _SEED = 0
 _WATCH_INTERVAL_SEC = 0.5
 
@@ -31,19 +31,8 @@ def patch_torch(_: object) -> None:
     process: Any = multiprocessing.current_process()
     process._config["tempdir"] = str(request.folder())  # for the workers' sockets, which a kill leaves behind
     loaders.patch()
-    for each in FUSABLE:
-        _patch_optimizer(each)
-
-
-def switch_on() -> None:
-    """Set torch's global switches. Call this just before training, so that they override the script's."""
-    changes = request.current().changes
-    if "threads" in changes:
-        torch.set_num_threads(changes["threads"])
-    if "tf32" in changes:
-        torch.set_float32_matmul_precision("high")
-    if "cudnn.benchmark" in changes:
-        torch.backends.cudnn.benchmark = True
+    for name in FUSABLE:
+        _patch_optimizer(getattr(torch.optim, name))
 
 
 def _patch_optimizer(kind: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reads which settings a script has, and which more its model and its device allow."""
+"""Reads which settings a script has, and which more its model and its device allow, and sets torch's own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,8 @@ from lightning_gpu_tools.devices import tf32
 from lightning_gpu_tools.runtime import batches
 from lightning_gpu_tools.runtime.run_context import RunContext
 from lightning_gpu_tools.tune.messages import Script
-from lightning_gpu_tools.tune.settings import LOADER_SETTINGS, Changes
-from lightning_gpu_tools.tune.trial import sites
-from lightning_gpu_tools.tune.trial.patches import FUSABLE
+from lightning_gpu_tools.tune.settings import FUSABLE, LOADER_SETTINGS, Changes
+from lightning_gpu_tools.tune.trial import request, sites
 
 _AMPERE = (8, 0)
 _VOLTA = (7, 0)
@@ -31,9 +30,11 @@ def describe(run: RunContext, loaders: Sequence[Any], optimizers: Sequence[Any],
     switches = _switches(run)
     known_sites = {}
     optimizer_site = sites.of(optimizers[0]) if len(optimizers) == 1 else None
-    if optimizer_site and type(optimizers[0]) in FUSABLE and not optimizers[0].defaults.get("fused"):
-        switches["fused"] = True
+    if optimizer_site:
         known_sites["optimizer"] = optimizer_site
+        is_fusable = any(type(optimizers[0]) is getattr(torch.optim, name) for name in FUSABLE)
+        if is_fusable and not optimizers[0].defaults.get("fused"):
+            switches["fused"] = True
     return Script(
         run.accelerator.name(),
         run.accelerator.is_cpu,
@@ -44,6 +45,17 @@ def describe(run: RunContext, loaders: Sequence[Any], optimizers: Sequence[Any],
         tuple(dict.fromkeys(filter(None, loader_sites))),
         known_sites,
     )
+
+
+def switch_on() -> None:
+    """Set torch's global switches. Call this just before training, so that they override the script's."""
+    changes = request.current().changes
+    if "threads" in changes:
+        torch.set_num_threads(changes["threads"])
+    if "tf32" in changes:
+        torch.set_float32_matmul_precision("high")
+    if "cudnn.benchmark" in changes:
+        torch.backends.cudnn.benchmark = True
 
 
 def _switches(run: RunContext) -> Changes:
