@@ -23,4 +23,5 @@ def train(fabric: Fabric) -> None:
 
 if __name__ == "__main__":
     devices = int(sys.argv[1]) if sys.argv[1:] else 1
-    Fabric(devices=devices, callbacks=[GPUDoctor()], loggers=CSVLogger("lightning_logs", "fabric")).launch(train)
+    logger = CSVLogger("lightning_logs", "fabric", flush_logs_every_n_steps=50)
+    Fabric(devices=devices, callbacks=[GPUDoctor()], loggers=logger).launch(train)

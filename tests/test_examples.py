@@ -46,6 +46,17 @@ def test_the_readmes_example():
     assert "[input-bound] up to" in output_of_example("slow_loader.py")
 
 
+def test_a_plain_loop():
+    assert "ByteTransformer finished 200 steps" in output_of_example("plain_loop.py")
+
+
+def test_fabric_on_two_ranks():
+    text = output(sys.executable, EXAMPLES / "fabric_loop.py", "2")
+    assert re.search("finished 100 steps.*for a global batch of 32", text)
+    assert "is not empty" not in text
+    assert "throughput/samples_per_sec" in Path("lightning_logs/fabric/version_0/metrics.csv").read_text()
+
+
 def test_a_bigger_batch_is_no_faster_and_then_a_worker_dies():
     in_container = can_shrink_shared_memory()
     text = output(*SMALL_SHARED_MEMORY * in_container, sys.executable, EXAMPLES / "bigger_batch.py")

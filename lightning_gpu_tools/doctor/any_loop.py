@@ -71,7 +71,8 @@ def _doctor(output_dir: str | None, context: EngineContext, loop: LoopRun) -> En
 
 
 def _log_folder(loggers: Sequence[Any]) -> Path:
-    folders = (getattr(each, "log_dir", None) for each in loggers)
+    """Stay out of a logger's own version, which it expects to find empty."""
+    folders = (getattr(each, "root_dir", None) for each in loggers)
     return Path(next((each for each in folders if isinstance(each, str) and "://" not in each), ""), _DEFAULT_FOLDER)
 
 

@@ -29,7 +29,8 @@ def after_imports() -> dict[str, str]:
         return {
             "torch": "lightning_gpu_tools.tune.trial.patches:patch_torch",
             "torch._dynamo": "lightning_gpu_tools.tune.trial.plain_loop:watch",
-            "safetensors.torch": "lightning_gpu_tools.tune.trial.plain_loop:patch_safetensors",
+            "safetensors.torch": "lightning_gpu_tools.tune.trial.files:patch_safetensors",
+            "transformers.trainer": "lightning_gpu_tools.tune.trial.files:patch_transformers",
             "lightning.pytorch": "lightning_gpu_tools.tune.lightning.patches:patch_trainer",
             "pytorch_lightning": "lightning_gpu_tools.tune.lightning.patches:patch_trainer",
         }

@@ -103,15 +103,17 @@ OTHERS = {
     "torch.utils.data.dataloader": "_BaseDataLoaderIter",
     "torch.utils.data._utils.fetch": "_IterableDatasetFetcher _MapDatasetFetcher",
     "process": "_config",
+    "lightning.fabric.wrappers": "_FabricModule",
+    "fabric": "_strategy",
     "torch.utils": "_python_dispatch _pytree",
-    "torch.utils._python_dispatch": "_get_current_dispatch_mode _pop_mode",
+    "torch.utils._python_dispatch": "_get_current_dispatch_mode _get_current_dispatch_mode_stack _pop_mode _push_mode",
     "module": "_buffers _compiled_call_impl _forward_hooks _forward_hooks_with_kwargs _modules "
     "_non_persistent_buffers_set _parameters",
     "fused optimizer": "_optimizer_step_pre_hooks _step_supports_amp_scaling",
     "scaler": "_found_inf_per_device _maybe_opt_step _per_optimizer_states _scale",
     "node": "_raw_saved_other _sequence_nr",
     "node of a function": "_forward_cls",
-    "iterator with workers": "_num_yielded _sampler_iter _send_idx _shutdown_workers _try_get_data _workers",
+    "iterator with workers": "_next_data _num_yielded _sampler_iter _send_idx _shutdown_workers _try_get_data _workers",
     "sequence of schedules": "_milestones _schedulers",
     "metric": "_enable_grad _is_synced _should_unsync _to_sync _update_count",
 }
@@ -186,6 +188,7 @@ def instance(name):
         "node of a function": lambda: Doubling.apply(weight).grad_fn,
         "iterator with workers": lambda: iter(DataLoader(range(1), num_workers=1)),
         "metric": MeanMetric,
+        "fabric": lambda: lightning.Fabric(accelerator="cpu"),
         "process": multiprocessing.current_process,
         "sequence of schedules": lambda: SequentialLR(each := torch.optim.SGD([weight]), [LinearLR(each)], []),
     }

@@ -59,8 +59,8 @@ def test_a_wait_for_another_ranks_message_is_a_wait_for_ranks():
 
 
 def test_the_users_frames_are_shown_with_their_source():
-    *_, caller, innermost, library = own_stacks().format()
-    assert caller.endswith("their_source\n  *_, caller, innermost, library = own_stacks().format()")
+    *_, caller, innermost, library, _ = own_stacks().format()
+    assert caller.endswith("their_source\n  *_, caller, innermost, library, _ = own_stacks().format()")
     assert "in own_stacks" in innermost
     assert "in read_stacks" in library
 

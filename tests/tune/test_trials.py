@@ -127,6 +127,7 @@ def test_a_resume_reads_and_nothing_is_written_or_run_after_the_fit(trial):
             def on_train_epoch_end(self):
                 torch.save(self.state_dict(), "weights.pt")
                 self.trainer.save_checkpoint("own.ckpt")
+                os.makedirs(f"epochs/{self.current_epoch}", exist_ok=True)
                 self.logger.experiment.add_text("note", "text")
                 print(self.current_epoch, file=open("notes.txt", "a"))
         """,
@@ -134,7 +135,7 @@ def test_a_resume_reads_and_nothing_is_written_or_run_after_the_fit(trial):
     subprocess.run([sys.executable, "train.py"], check=True, capture_output=True)
     before = files()
     assert trial().result.script.batches == 999 * 4
-    assert files() == before
+    assert (files(), os.listdir("epochs")) == (before, ["0"])
 
 
 @pytest.mark.parametrize("launcher", ["ddp", "ddp_spawn", "torchrun"])

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -11,9 +10,8 @@ from lightning_gpu_tools.integrations.lightning.callback import GPUToolsCallback
 from lightning_gpu_tools.integrations.lightning.namespace import DummyLogger, LightningModule, Trainer
 from lightning_gpu_tools.integrations.lightning.trainer_run import EngineRequest
 from lightning_gpu_tools.runtime.engine import Engine, EngineContext
-from lightning_gpu_tools.runtime.state.file_writes import divert_paths
 from lightning_gpu_tools.tune.messages import Script
-from lightning_gpu_tools.tune.trial import request, sites
+from lightning_gpu_tools.tune.trial import files, request, sites
 from lightning_gpu_tools.tune.trial.engine import TrialEngine, TrialLoop
 
 _VALIDATION_BATCHES = 1  # a scheduler may need its metrics
@@ -37,7 +35,7 @@ class TrialCallback(GPUToolsCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         trainer.save_checkpoint = lambda *_, **__: None
-        divert_paths(ExitStack(), str(request.folder()), opens_databases=True)
+        files.divert()
 
     def _requests(self, trainer: Trainer, stage: str) -> list[EngineRequest]:
         return [each._replace(absorbs_errors=False) for each in super()._requests(trainer, stage)]

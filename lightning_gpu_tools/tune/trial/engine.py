@@ -24,7 +24,7 @@ from lightning_gpu_tools.runtime.step_clock import StepClock, TimedSteps
 from lightning_gpu_tools.tune import messages
 from lightning_gpu_tools.tune.messages import COMPARED_BATCHES, Profile, Result, Script, Timing
 from lightning_gpu_tools.tune.rules.steady import Batch, SteadyWindow
-from lightning_gpu_tools.tune.trial import loaders, request, script
+from lightning_gpu_tools.tune.trial import files, loaders, request, script
 from lightning_gpu_tools.tune.trial.profile import StepProfiler
 
 _READ_INTERVAL_SEC = 0.1
@@ -178,6 +178,7 @@ class TrialEngine(Engine):
             Profile(loaders.costliest_lines(), [], []) if self._request.profiles else None,
             is_final=not goes_on,
         )
+        files.remove_new_folders()
         messages.write(request.folder() / messages.RESULT, self._result)
         if not goes_on:
             _hold()
@@ -188,6 +189,7 @@ class TrialEngine(Engine):
         assert self._result is not None
         assert self._result.profile is not None
         self.run.accelerator.synchronize()
+        files.remove_new_folders()
         profile = Profile(self._result.profile.loader_lines, *self._profiler.stop())
         messages.write(request.folder() / messages.RESULT, replace(self._result, profile=profile, is_final=True))
         _hold()

@@ -1,18 +1,17 @@
 """A trial of a script that has a loop of its own. Its end can't be foreseen, so its files are diverted for good."""
 
 import functools
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lightning_gpu_tools.integrations.torch_loop.run import EngineRequest, LoopRun
-from lightning_gpu_tools.integrations.torch_loop.watcher import Watcher, innermost
+from lightning_gpu_tools.integrations.torch_loop.watcher import Watcher
 from lightning_gpu_tools.runtime.engine import Engine, EngineContext
 from lightning_gpu_tools.runtime.finding_store import FindingStore
 from lightning_gpu_tools.tune.messages import Script, Site
-from lightning_gpu_tools.tune.trial import request
+from lightning_gpu_tools.tune.trial import files
 
 _GLOBAL_SWITCHES = ("tf32", "cudnn.benchmark")
 
@@ -22,24 +21,11 @@ def watch(_: object) -> None:
     Watcher("tune", lambda: requests, has_block=False, absorbs_errors=False, is_exclusive=True).start()
 
 
-def patch_safetensors(module: Any) -> None:
-    """It writes from Rust, where files can't be diverted."""
-    write = module.serialize_file
-
-    def write_before_training(*args: Any, **kwargs: Any) -> None:
-        watcher = innermost()
-        if watcher is None or not (watcher.has_trained or watcher.has_seen_trainer):
-            write(*args, **kwargs)
-
-    module.serialize_file = write_before_training
-
-
 def _create_engine(context: EngineContext, run: LoopRun) -> Engine:
-    # Not at the top, since the script may be in the middle of importing what these import.
-    from lightning_gpu_tools.runtime.state.file_writes import divert_paths
+    # Not at the top, since the script may be in the middle of importing what this imports.
     from lightning_gpu_tools.tune.trial.engine import TrialEngine, TrialLoop
 
-    divert_paths(ExitStack(), str(request.folder()), opens_databases=True)
+    files.divert()
     _tell_losses(run)
 
     def describe(script: Script) -> Script:
