@@ -1,5 +1,8 @@
 """What `watch()` adds to a 1 ms step of a plain loop, beside TraceML if that is installed."""
 
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, nullcontext
@@ -33,7 +36,15 @@ def train(setup: str, device: str, turns: int, referee: Connection) -> None:
         elif setup == "TraceML":
             import traceml_ai
 
-            traceml_ai.init(mode="auto")
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            # Without its aggregator, it traces nothing.
+            serve = [sys.executable, "-c", "from traceml_ai.launcher.cli import main; main()", "serve"]
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            options = ["--aggregator-host", "127.0.0.1", "--aggregator-port", str(port), "--logs-dir", folder]
+            server = stack.enter_context(subprocess.Popen([*serve, *options], stdout=subprocess.DEVNULL))
+            stack.callback(server.kill)
+            traceml_ai.init(mode="auto", aggregator_host="127.0.0.1", aggregator_port=port, logs_dir=folder)
 
             def around_step():  # noqa: ANN202
                 return traceml_ai.trace_step(model)
