@@ -55,6 +55,11 @@ def test_each_callbacks_page_lists_its_arguments(name):
     assert first_column(page, f"# {name}") == list(inspect.signature(getattr(lightning_gpu_tools, name)).parameters)
 
 
+def test_the_page_of_watch_lists_its_arguments():
+    arguments = list(inspect.signature(lightning_gpu_tools.watch).parameters)
+    assert first_column(REPOSITORY / "docs/any-loop.md", "## Arguments") == arguments
+
+
 def test_the_metric_keys_are_those_that_a_run_logs(gpu, machine):
     machine.set(0, sm_active=50, tensor_active=10)
 

@@ -65,7 +65,7 @@ def _doctor(output_dir: str | None, context: EngineContext, loop: LoopRun) -> En
     engine = DoctorEngine(context, output_dir or _log_folder(loop.found.loggers), functions)
     unseen = "the loss, metrics or checkpoints, or tell forward from backward"
     if not loop.sees_batches:
-        unseen += ". With no DataLoader, samples and the wait for data are left out too"
+        unseen += ". With no DataLoader, samples are left out, and a step holds its wait for data and any evaluation"
     engine.say_once(f"without a Trainer, it can't see {unseen}.")
     return engine
 
@@ -129,7 +129,7 @@ def _ranks(loop: LoopRun) -> TrainingLoop:
         why_weights_differ=why,
         why_batches_are_unseen=why if loop.sees_batches else "the loop has no DataLoader",
         first_compared_batch=_FIRST_COMPARED_BATCH,
-        progress=lambda: None if loop.is_busy else time.monotonic(),  # a script that has gone on is not stalled
+        progress=lambda: None if loop.is_in_batch() else time.monotonic(),  # a script that has gone on is not stalled
     )
 
 

@@ -30,6 +30,8 @@ class GPUUtilizationMonitor(GPUToolsCallback):
     ``host/shared_memory_used_mib``             Of ``/dev/shm``, whose size is ``shared_memory_limit_mib``
     ==========================================  ====================================================================
 
+    Cards with GPM counters add ``gpu/<i>/sm_active_pct`` and ``gpu/<i>/tensor_active_pct``.
+
     ``<i>`` is nvidia-smi's index. Further nodes log ``gpu/node<n>.<i>/...`` and ``host/node<n>/...``. Above 16 GPUs,
     ``<i>`` is ``min``, ``mean``, ``max`` and ``worst``.
 

@@ -29,12 +29,13 @@ _SWITCH_INTERVAL_SEC = 0.0001
 _JOIN_TIMEOUT_SEC = 1.0
 _MIN_PART_SEC = 0.05
 _LOADER_CALL = _BaseDataLoaderIter.__next__.__code__
-_METHODS_THAT_WAIT = r"\.(item|cpu|tolist|numpy|nonzero|\w*synchronize\w*)"
+_METHODS_THAT_WAIT = r"\.(item|cpu|tolist|nonzero|\w*synchronize\w*)"
 _CALL_THAT_WAITS = re.compile(
-    rf"{_METHODS_THAT_WAIT}\([^()]*\)$|^(float|int|bool|torch\.(tensor|masked_select|where|equal|_unique2))\("
-    r"|\.(to|cuda)\((?!.*non_blocking=True)[^()]*\)$"
+    rf"{_METHODS_THAT_WAIT}\([^()]*\)$|^(float|int|bool|torch\.(masked_select|equal|_unique2))\("
+    r"|^torch\.tensor\(.*device=|\.(to\((?=[^()]*(device|cuda))|cuda\()(?!.*non_blocking=True)[^()]*\)$"
 )
-_TRUTH_TEST = re.compile("JUMP.*_IF_(TRUE|FALSE)|TO_BOOL")  # as in `if loss > limit`
+# As in `if loss > limit`. A jump backwards is where any loop gives up the GIL.
+_TRUTH_TEST = re.compile("JUMP(_FORWARD)?_IF_(TRUE|FALSE)|TO_BOOL" if sys.version_info >= (3, 11) else "$^")
 
 _usual_switch_intervals_sec: list[float] = []  # one for each sampler that has changed it
 

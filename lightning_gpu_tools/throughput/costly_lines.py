@@ -69,7 +69,7 @@ class CostlyLines:
         self._log.split_every_step(False)
         for code, parts in self._wanted.items():
             # The time in a call that waits is the GPU's, and not that line's.
-            waiting = None if self._run.accelerator.is_cpu else code == "device-sync"
+            waiting = None if self._run.accelerator.is_cpu or parts == {"data_wait"} else code == "device-sync"
             self.found[code] = sampler.lines(parts, waiting=waiting)[:10]
 
     def _troubles(self) -> dict[str, set[str]]:

@@ -4,6 +4,7 @@ import ast
 import difflib
 import json
 import os
+import re
 import tokenize
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -128,10 +129,16 @@ class _File:
         new = [f"{name}={_literal(value)}" for name, value in values.items() if name not in given]
         if new and (None in given or any(isinstance(each, ast.Starred) for each in call.args)):
             return False
+        before = list(self._replacements)
         for name in values.keys() & given.keys():
             self._replacements.append((*self._span(given[name]), _literal(values[name or ""])))
         if new:
             self._append(call, ", ".join(new))
+        try:
+            ast.parse(self._changed().decode())
+        except SyntaxError:  # as after a generator without its own parentheses
+            self._replacements = before
+            return False
         return True
 
     def wrap_model(self, site: Site, template: str) -> bool:
@@ -157,18 +164,22 @@ class _File:
         return True
 
     def diff(self) -> str:
-        replacements = sorted(self._replacements, key=lambda each: each[0])
+        first_edit = min((start for start, _, _ in self._replacements), default=0)
         imports = [each for each in self._tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
+        imports = [each for each in imports if self._span(each)[0] < first_edit]
         names = {each.asname or each.name.split(".")[0] for statement in imports for each in statement.names}
-        changed = self._source
-        for start, end, text in reversed(replacements):
-            changed = changed[:start] + text.encode() + changed[end:]
-        lines = changed.splitlines(keepends=True)
+        lines = self._changed().splitlines(keepends=True)
         if self._needs_torch and "torch" not in names:
-            lines.insert((imports[0].end_lineno or 0) if imports else 0, b"import torch\n")
-        name = os.path.relpath(self._path) if replacements else ""
+            lines.insert((imports[-1].end_lineno or 0) if imports else 0, b"import torch\n")
+        name = os.path.relpath(self._path) if self._replacements else ""
         before, after = ([line.decode() for line in each] for each in (self._lines, lines))
         return "".join(difflib.unified_diff(before, after, name, name, n=0))
+
+    def _changed(self) -> bytes:
+        changed = self._source
+        for start, end, text in sorted(self._replacements, key=lambda each: each[0])[::-1]:
+            changed = changed[:start] + text.encode() + changed[end:]
+        return changed
 
     def _call(self, site: Site) -> ast.Call | None:
         calls = [each for each in ast.walk(self._tree) if isinstance(each, ast.Call) and _covers(each, site.line)]
@@ -182,8 +193,8 @@ class _File:
             self._replacements.append((closing, closing, text))
             return
         # An argument's own parentheses lie outside its span.
-        rest = self._source[max(ends) : closing]
-        end = closing - len(rest.lstrip(b")"))
+        rest = re.sub(rb"#.*", lambda comment: b" " * len(comment[0]), self._source[max(ends) : closing])
+        end = max(ends) + rest.rfind(b")") + 1
         self._replacements.append((end, end, f", {text}"))
 
     def _span(self, node: Any) -> tuple[int, int]:

@@ -59,6 +59,7 @@ class Script:
     batches: float | None = None  # that the fit has to go
     has_more_epochs: bool = False
     counts_samples: bool = True  # or each batch counts as one
+    needing_trainer: Changes = field(default_factory=dict)  # switches that can't be set in a loop of its own
 
 
 class Timing(NamedTuple):
@@ -92,6 +93,7 @@ class Result:
     samples_read: int = 0
     worker_bytes: int | None = None
     asks_which_worker: bool = False  # the dataset does, as one that shards must
+    loads_faster_again: bool = False  # a sample does, as from a cache
     profile: Profile | None = None
     is_final: bool = True
 

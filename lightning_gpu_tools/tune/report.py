@@ -156,7 +156,7 @@ def _remark(row: Row) -> str:
 
 
 def _conclusion(search: Search, outcome: Outcome, changes: Changes) -> str:
-    unsettled = sum(row.remark in (Row.NO_TIME, Row.UNFINISHED) for row in search.rows)
+    unsettled = sum(row.has_timed_out or row.remark in (Row.NO_TIME, Row.UNFINISHED) for row in search.rows)
     if changes and outcome.gain:
         text = f"Together: {rounded(outcome.best_samples_per_sec)} {_unit(search.script)}, {_ratio(outcome.gain)}."
         if outcome.baseline_sec and outcome.best_sec:
@@ -165,12 +165,17 @@ def _conclusion(search: Search, outcome: Outcome, changes: Changes) -> str:
                 f"{format_duration(outcome.baseline_sec)}, which saves "
                 f"{format_duration(max(0.0, outcome.baseline_sec - outcome.best_sec))}."
             )
+        if search.later_epochs_may_differ:
+            text += (
+                " That holds for the first epoch: a sample loads much faster the second time. If the dataset caches "
+                "samples in memory, each worker has a cache of its own, and loses it unless it is persistent."
+            )
         if changes.get("persistent_workers"):
             text += " Persistent workers don't see what the script changes in its dataset between epochs."
     elif outcome.gain:
         text = f"Nothing to change: measured again, the kept changes gave {_ratio(outcome.gain)}."
     else:
-        text = "Nothing to change so far." if unsettled else "Nothing to change."
+        text = "Nothing to change among these." if any(not row.gain for row in search.rows) else "Nothing to change."
     if unsettled:
         text += f" A larger --budget-sec would try {counted(unsettled, 'more change')}."
     return textwrap.fill(text, _WIDTH)

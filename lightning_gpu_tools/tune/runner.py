@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -60,8 +61,9 @@ class Runner:
         finally:
             _end(process, tree)
         if (folder / messages.TRACE).exists() and trial.result and trial.result.profile:
-            self.trace = folder / messages.TRACE
+            self.trace = (folder / messages.TRACE).replace(self._folder / messages.TRACE)
         trial = replace(trial, seconds=time.monotonic() - began_sec, output=_tail(folder / "output"))
+        shutil.rmtree(folder, ignore_errors=True)  # it may hold diverted checkpoints
         if trial.result is not None:
             return replace(trial, failure=None if trial.result.timing else "too few steps to time")
         if trial.has_timed_out:

@@ -16,6 +16,9 @@ from lightning_gpu_tools.tune.settings import Changes
 STEADY_SEC = 2.0
 _FINAL_STEADY_SEC = 4.0
 _MAX_REPEATS = 3
+# One trial may fall in a slow moment of the machine. So if time is left, what has lost narrowly gets another.
+_MIN_REPEATS_OF_A_SECOND_LOOK = 2
+_HOPELESS_SPEEDUP = 0.75
 _MAX_TRIALS_APART = 3  # between two that are compared, since a machine's speed drifts
 _MIN_FINAL_PAIRS = 2
 _MAX_FINAL_PAIRS = 3
@@ -39,6 +42,7 @@ class Row:
     gain: Gain | None = None
     losses: Losses | None = None
     has_other_batches: bool = False
+    has_timed_out: bool = False
     is_kept: bool = False
 
 
@@ -80,7 +84,6 @@ class Search:
         self.trials = [self._profiled]
         self._timed: list[Trial] = []
         self._final: list[Trial] = []
-        self._tried: list[Changes] = [{}]
 
     @property
     def elapsed_sec(self) -> float:
@@ -90,12 +93,19 @@ class Search:
     def best(self) -> Trial:
         return self._trials_of(self.kept)[-1]
 
+    @property
+    def later_epochs_may_differ(self) -> bool:
+        return self.first.loads_faster_again and self.script.has_more_epochs
+
     def run(self) -> None:
         if self._sec_left() > 2 * self._profiled.seconds:
-            self._measure({}, STEADY_SEC, 0.0)
-        for changes in candidates.candidates(self):
-            if self._try(changes, self._reserve_sec).is_kept:
-                self.kept |= changes
+            again = self._measure({}, STEADY_SEC, 0.0)
+            if again.failure and not again.has_timed_out:
+                raise GPUToolsError(f"The script has run once, and fails when it is run again. {_output_of(again)}")
+        for min_repeats in (1, _MIN_REPEATS_OF_A_SECOND_LOOK):
+            for changes in candidates.candidates(self):
+                if self._try(changes, self._reserve_sec, min_repeats).is_kept:
+                    self.kept = self._on_top(changes)
         self._measure_together()
         for changes in candidates.larger_batches(self):
             gain = self._try(changes, lambda: 0.0).gain
@@ -115,16 +125,21 @@ class Search:
         if gain is None or not gain.is_sure:
             after = before
         rates = trials.samples_per_sec(before), trials.samples_per_sec(after)
+        if self.later_epochs_may_differ:
+            return Outcome(*rates, gain)
         return Outcome(*rates, gain, self._fit_sec(before), self._fit_sec(after))
 
-    def _try(self, changes: Changes, reserve_sec: Callable[[], float]) -> Row:
-        row = Row(changes, Row.NO_TIME)
-        settings = self.kept | changes
-        if settings in self._tried:
+    def _try(self, changes: Changes, reserve_sec: Callable[[], float], min_repeats: int = 1) -> Row:
+        settings = self._on_top(changes)
+        row = next((each for each in self.rows if each.changes == changes and not each.is_kept), None)
+        if row is None:
+            row = Row(changes, Row.NO_TIME)
+            self.rows.append(row)
+        runs = sum(each.changes == settings for each in self.trials)
+        is_hopeless = row.remark != Row.NO_TIME and (row.gain is None or row.gain.speedup < _HOPELESS_SPEEDUP)
+        if runs >= min_repeats or (is_hopeless and min_repeats > 1):
             return row
-        self._tried.append(settings)
-        self.rows.append(row)
-        for repeat in range(_MAX_REPEATS):
+        for repeat in range(runs, _MAX_REPEATS):
             is_stale = all(each.changes != self.kept for each in self._timed[-_MAX_TRIALS_APART:])
             order = [self.kept, settings] if repeat or is_stale else [settings]
             if self._sec_left() - reserve_sec() < len(order) * self._usual_sec(self.kept):
@@ -135,10 +150,16 @@ class Search:
                 break
         return row
 
+    def _on_top(self, changes: Changes) -> Changes:
+        """Return the kept changes with these, less any that put a setting back to the script's own value."""
+        own = self.script.values
+        return {name: value for name, value in (self.kept | changes).items() if name not in own or own[name] != value}
+
     def _judge(self, row: Row, trial: Trial) -> bool:
         """Fill in the row, and return whether more trials might settle it."""
         if trial.failure or trial.result is None:
             row.remark = trial.failure or ""
+            row.has_timed_out = trial.has_timed_out
             row.gain = None
             return False
         before = self._trials_of(self.kept)
@@ -146,7 +167,7 @@ class Search:
         row.samples_per_sec = trials.samples_per_sec(after)
         row.losses = checks.compared_losses(trial, self._timed)
         row.has_other_batches = not checks.have_same_batches(trial.result, before[-1].result or self.first)
-        objection = checks.objection(trial.result, self.first, row.losses)
+        objection = checks.objection(trial.result, self.first, row.losses, is_compiled="torch.compile" in trial.changes)
         if objection:
             row.remark = objection
             return False
@@ -223,5 +244,9 @@ def _refusal(trial: Trial) -> str:
     elif trial.failure == "ended without training":
         reason = "The script ended without training: it never called Trainer.fit, and no optimizer took a step."
     else:
-        reason = "The script fails as it is, before any change."
-    return f"{reason} Its output ends with:\n\n{trial.output}" if trial.output else f"{reason} It printed nothing."
+        reason = "The script fails before any change, with only its loggers and files turned off."
+    return f"{reason} {_output_of(trial)}"
+
+
+def _output_of(trial: Trial) -> str:
+    return f"Its output ends with:\n\n{trial.output}" if trial.output else "It printed nothing."

@@ -25,6 +25,7 @@ def train(rank=None, samples=160, wait_sec=0.0, fail_at=None):
         torch.distributed.init_process_group("gloo", **({} if rank is None else spawned))
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    torch.save([], "weights.pt")
     collate = lambda rows: time.sleep(wait_sec) or torch.stack(rows)
     for index, batch in enumerate(DataLoader(torch.rand(samples, 1), 4, collate_fn=collate)):
         assert index != fail_at
@@ -59,7 +60,7 @@ def test_each_training_gets_a_verdict_and_its_model_is_freed_with_the_scripts():
 @pytest.mark.parametrize("at_batch", [0, 9])
 def test_a_crash(at_batch):
     status, output, (record,) = run(f"train(fail_at={at_batch})")
-    assert (status, record["status"], record["failure"]["place"]) == (1, "failed", "train (train.py, line 12)"), output
+    assert (status, record["status"], record["failure"]["place"]) == (1, "failed", "train (train.py, line 13)"), output
 
 
 @pytest.mark.parametrize(

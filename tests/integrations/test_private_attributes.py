@@ -97,6 +97,7 @@ OTHERS = {
     "torch.nn.modules.conv": "_ConvNd",
     "torch.nn.modules.module": "_global_forward_pre_hooks",
     "torch.nn.parallel:DistributedDataParallel": "_pre_forward",
+    "torch.serialization": "_open_zipfile_writer",
     "torch.cpu": "_is_avx512_bf16_supported",
     "torch.utils.data": "_utils",
     "torch.utils.data:DataLoader": "_get_iterator",
@@ -113,7 +114,8 @@ OTHERS = {
     "scaler": "_found_inf_per_device _maybe_opt_step _per_optimizer_states _scale",
     "node": "_raw_saved_other _sequence_nr",
     "node of a function": "_forward_cls",
-    "iterator with workers": "_next_data _num_yielded _sampler_iter _send_idx _shutdown_workers _try_get_data _workers",
+    "iterator with workers": "_dataset _shutdown _next_data _num_yielded "
+    "_sampler_iter _send_idx _shutdown_workers _try_get_data _workers",
     "sequence of schedules": "_milestones _schedulers",
     "metric": "_enable_grad _is_synced _should_unsync _to_sync _update_count",
 }

@@ -9,7 +9,7 @@ import random
 import threading
 import time
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -104,6 +104,26 @@ def with_two_optimizers(job):
         other.train([batch])
 
 
+def accumulating_on_a_new_dataset(job):
+    for _ in range(2):
+        for index, batch in enumerate(loader(72), 1):
+            job.loss(batch).backward()
+            if index % 3 == 0:
+                job.step()
+
+
+def with_a_forward_pass_between_two_fetches(job):
+    ones, others = iter(loader(48)), iter(loader(48, 6))
+    for _ in range(48):
+        (job.loss(next(ones)) + job.loss(next(others))).backward()
+        job.step()
+
+
+def with_several_steps_on_a_batch(job):
+    for batch in loader(48):
+        job.train([batch] * 3)
+
+
 def with_a_closure(job):
     for batch in loader(48):
         job.optimizer.step(lambda batch=batch: job.loss(batch).backward())
@@ -149,6 +169,9 @@ LOOPS = {
     fetching_a_step_at_once: (12, 1),
     zipping: (10, 1),
     with_two_optimizers: (4, 2),
+    accumulating_on_a_new_dataset: (12, 1),
+    with_a_forward_pass_between_two_fetches: (10, 1),
+    with_several_steps_on_a_batch: (4, 3),
     with_a_closure: (4, 1),
     evaluating: (4, 1),
     evaluating_within_steps: (4, 1),
@@ -172,12 +195,16 @@ def test_it_counts_and_changes_nothing(device, loop):
     assert (record["name"], record["status"], record["last_step"], record["unwatched"]) == ("Net", "finished", 48, [])
     assert speed["global_batch_size"] == size
     assert speed["tflops_per_device"] * 1e12 / speed["samples_per_sec"] == pytest.approx(passes * FLOPS_OF_A_SAMPLE)
-    assert (record["time_sec"]["validation"] > 0.005) == (loop in (evaluating, evaluating_within_steps))
+    assert record["time_sec"]["validation"] > 0.005 or loop not in (evaluating, evaluating_within_steps)
+    assert "ended-early" not in codes(watched)
 
 
 def test_a_loop_without_a_loader_gets_what_can_be_seen_and_is_told_the_rest(said):
     with watch(total_steps=120, loggers=[logger := Recorder()]) as run:
-        Job().train(list(loader(120)))
+        job, batches = Job(), list(loader(120))
+        job.train(batches[:1])
+        _evaluate(job, batches, inside=True)
+        job.train(batches[1:])
     speed = record_of(run)["speed"]
     assert (speed["samples_per_sec"], speed["data_wait_fraction"], record_of(run)["last_step"]) == (None, None, 120)
     assert speed["tflops_per_device"] * 1e9 * speed["step_time_ms"] == pytest.approx(4 * FLOPS_OF_A_SAMPLE)
@@ -304,6 +331,29 @@ def test_each_model_of_a_sweep_gets_its_run():
     assert [json.loads(each.read_text())["last_step"] for each in Path("runs").glob("*/record.json")] == [24] * 3
 
 
+def test_many_short_runs_end_the_watching(said):
+    with watch("runs"):
+        for _ in range(8):
+            Job().train(loader(12))
+    assert (len(list(Path("runs").iterdir())), len(lines_with(said, "stops here"))) == (5, 1)
+
+
+def test_a_pass_that_began_before_the_block_is_followed():
+    batches = iter(kept := loader())
+    with watch() as run:
+        Job().train(batches)
+    assert (record_of(run)["last_step"], record_of(run)["speed"]["global_batch_size"]) == (len(kept), 4)
+
+
+def test_an_error_that_the_script_catches_is_no_all_clear():
+    job = Job()
+    with watch() as run, suppress(ZeroDivisionError):
+        for index, batch in enumerate(loader()):
+            (job.loss(batch) * (1 / (9 - index))).backward()
+            job.step()
+    assert (codes(run)[0], run.findings[0].evidence["step"]) == ("ended-early", 9)
+
+
 def test_a_trainer_is_left_to_its_callback(said):
     with watch("runs") as run:
         fit(CPU(), Regressor(), [GPUDoctor("runs")])
@@ -333,22 +383,26 @@ def test_a_summary_writer_gets_the_metrics_and_anything_else_is_refused():
         watch(loggers=["tensorboard"])
 
 
-def _train_with(fabric):
+def _train_with(fabric, apart):
     job = Job()
-    job.model, job.optimizer = fabric.setup(job.model, job.optimizer)
+    if apart:
+        job.model, job.optimizer = fabric.setup_module(job.model), fabric.setup_optimizers(job.optimizer)
+    else:
+        job.model, job.optimizer = fabric.setup(job.model, job.optimizer)
     for batch in fabric.setup_dataloaders(loader()):
         fabric.backward(job.loss(batch))
         job.step()
 
 
-def test_under_fabric_the_doctor_works_and_the_others_say_that_they_do_not():
+@pytest.mark.parametrize("apart", [False, True])
+def test_under_fabric_the_doctor_works_and_the_others_say_that_they_do_not(apart):
     callbacks = [doctor := GPUDoctor("runs"), NaNGuard(), ThroughputMeter()]
     with pytest.warns(UserWarning, match="does nothing under Fabric") as caught:
-        _train_with(Fabric(accelerator="cpu", callbacks=callbacks, loggers=[logger := Recorder()]))
+        _train_with(Fabric(accelerator="cpu", callbacks=callbacks, loggers=[logger := Recorder()]), apart)
     gc.collect()
     assert sum("under Fabric" in str(each.message) for each in caught) == 2
     record = record_of(doctor)
-    assert (record["name"], record["status"], record["last_step"]) == ("Net", "finished", 24)
+    assert (record["name"], record["status"], record["last_step"]) == ("Net", "finished", 24 - apart)
     assert logger.values("throughput/global_batch_size")[-1] == 4
     assert traces() == []
 

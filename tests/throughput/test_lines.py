@@ -222,15 +222,22 @@ def _synchronize(loss):
     "read", [_item, *(pytest.param(each, marks=pytest.mark.slow) for each in (_cpu, _print, _synchronize, _branch))]
 )
 def test_the_line_that_waits_for_the_gpu(gpu, read):
+    if read is _branch and sys.version_info < (3, 11):
+        pytest.skip("any loop gives up the GIL at such a jump")
     fit(gpu, Syncing(gpu, read, host_sec=0.012), [meter := ThroughputMeter()])
     evidence = json.loads(json.dumps(only(meter, "device-sync").evidence))
     assert (evidence["count"], evidence["location"]) == (1, marked(read.__name__[1:]))
     assert 1.2 < evidence["speedup"] <= 2
 
 
+def _work_on_the_host(loss):
+    rows = [each for each in range(300_000) if each % 2]
+    torch.tensor(rows).to(torch.float16)
+
+
 @pytest.mark.slow
 def test_a_gpu_that_idles_without_a_wait_has_no_device_sync(gpu):
-    fit(gpu, Syncing(gpu, lambda loss: None, host_sec=0.035), [meter := ThroughputMeter()])
+    fit(gpu, Syncing(gpu, _work_on_the_host, host_sec=0.015), [meter := ThroughputMeter()])
     assert "device-sync" not in codes(meter)
 
 

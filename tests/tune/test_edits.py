@@ -30,6 +30,10 @@ def patched(source, changes):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
+        (
+            "DataLoader(data, sampler=(  # (so)\n    a or b\n))",
+            "DataLoader(data, sampler=(  # (so)\n    a or b\n), num_workers=4)",
+        ),
         ("DataLoader(data)", "DataLoader(data, num_workers=4)"),
         ("DataLoader(données, num_workers=args.n)  # é", "DataLoader(données, num_workers=4)  # é"),
         (
@@ -58,7 +62,15 @@ def test_a_file_as_windows_saves_it(start, encoding):
     assert '+x = "é"; DataLoader(data, num_workers=4)\n' in edits_for({"num_workers": 4}, script).diff
 
 
-@pytest.mark.parametrize("source", ["DataLoader(data, **options)", "library.train()", "DataLoader(a), DataLoader(b)"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "DataLoader(each for each in data)",
+        "DataLoader(data, **options)",
+        "library.train()",
+        "DataLoader(a), DataLoader(b)",
+    ],
+)
 def test_a_call_that_cannot_be_edited_safely_gets_a_sentence(source):
     edits = edits_for({"num_workers": 4}, script_of(source))
     assert (edits.diff, edits.by_hand) == ("", ["Pass num_workers=4 to the DataLoader that train.py:1 makes."])

@@ -102,6 +102,17 @@ def test_it_keeps_its_budget_and_says_what_was_left(budget_sec):
     assert "A larger --budget-sec would try" in " ".join(machine.text.split())
 
 
+def test_a_gain_that_fell_in_a_slow_moment_gets_a_second_look():
+    class Unlucky(Machine):
+        def __call__(self, request, *args):
+            self.speedups["fused"] = 1.5 if any("fused" in each.changes for each in self.requests) else 0.97
+            return super().__call__(request, *args)
+
+    machine = Unlucky()
+    machine.tuned()
+    assert sum("fused" in each.changes for each in machine.requests) > 1
+
+
 def test_a_trial_that_fails_or_hangs_is_a_row():
     machine = Machine(speedups={"tf32": 1.5, "fused": 2}, failures={"precision": "out of memory", "fused": "hangs"})
     assert machine.tuned() == {"tf32": True}
@@ -149,6 +160,17 @@ def test_a_larger_batch_is_measured_and_never_among_the_changes():
     assert machine.tuned() == {}
     assert machine.found["best_samples_per_sec"] == machine.found["baseline_samples_per_sec"]
     assert "your choice" in machine.text.partition("Changes training:")[2]
+
+
+def test_a_script_that_cannot_run_twice_is_an_error_and_no_all_clear():
+    class Once(Machine):
+        def __call__(self, request, *args):
+            return (
+                Trial({}, failure="failed", output="File exists") if self.requests else super().__call__(request, *args)
+            )
+
+    with pytest.raises(GPUToolsError, match=r"(?s)when it is run again.*File exists"):
+        Once().tuned()
 
 
 def test_a_script_that_never_gets_to_its_steps_is_an_error():

@@ -94,6 +94,7 @@ def test_it_profiles_workers_and_a_change_reaches_only_the_training_loader(trial
     profile, script = first.result.profile, first.result.script
     assert (str(profile.loader_lines[0]), script.batches) == ("train.py:10, `time.sleep(self.wait_sec)`", 25_000)
     assert profile.loader_lines[0].share > 0.5
+    assert not first.result.loads_faster_again
     assert {name for name, _ in profile.modules} == {"first (Conv2d)", "wide (Linear)"}
     assert "aten::addmm" in dict(profile.operators)
     assert json.loads(gzip.decompress(trial.runner.trace.read_bytes()))["traceEvents"]
@@ -123,10 +124,20 @@ def test_a_resume_reads_and_nothing_is_written_or_run_after_the_fit(trial):
             Path("trained").write_text(str(time.time()))
         """,
         """
+        import shutil, threading
+        from torch import save
+        LOG = open("log.txt", "a")
         class Saving(Net):
             def on_train_epoch_end(self):
                 torch.save(self.state_dict(), "weights.pt")
                 self.trainer.save_checkpoint("own.ckpt")
+                assert self.trainer.checkpoint_callback.dirpath
+                save([self.current_epoch], "by_name.pt")
+                shutil.copy("by_name.pt", f"copy{self.current_epoch}.pt")
+                Path(f"copy{self.current_epoch - 1}.pt").unlink(missing_ok=True)
+                (thread := threading.Thread(target=Path("by_thread").write_text, args=[str(time.time())])).start()
+                thread.join()
+                print(self.current_epoch, file=LOG, flush=True)
                 os.makedirs(f"epochs/{self.current_epoch}", exist_ok=True)
                 self.logger.experiment.add_text("note", "text")
                 print(self.current_epoch, file=open("notes.txt", "a"))
@@ -176,6 +187,20 @@ def test_a_stream_that_shuffles_is_seen_to_shard_or_not(trial, shards):
     assert checks.reads_whole_stream_in_each_worker(trial().result) != shards
 
 
+def test_a_compiled_trial_has_the_same_losses_and_its_compilation_in_its_warm_up(trial):
+    write(FIT, "Net.on_train_batch_end = lambda self, loss, *_: self.log('loss', loss['loss'])")
+    plain, compiled = trial(), trial({"torch.compile": True}, timeout_sec=200)
+    assert compiled.failure is None, compiled.output
+    assert "torch.compile" not in compiled.result.script.switches
+    assert compiled.result.losses == pytest.approx(plain.result.losses, rel=1e-3)
+    assert compiled.timing.warm_up_sec > 1 > 5 * compiled.timing.batch_sec
+
+
+def test_a_dataset_that_caches_is_noticed(trial):
+    write(FIT, "import functools\nRows.__getitem__ = functools.cache(Rows.__getitem__)")
+    assert trial(profiles=True).result.loads_faster_again
+
+
 def test_lightning_cli(trial, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "examples"))
     Path("train.py").write_text((REPOSITORY / "examples/cli.py").read_text())
@@ -221,13 +246,14 @@ def test_a_trial_that_uses_up_shared_memory_is_ended(trial, monkeypatch):
 @pytest.mark.parametrize(
     ("code", "said"),
     [
-        ('print("own words")', "never called Trainer.fit"),
-        ('raise ValueError("own words")', "fails as it is"),
-        ('print("own words"); ' + FIT.replace("Rows()", "Rows(16)") + '; Path("trained").touch()', "too few steps"),
+        ("pass", "never called Trainer.fit"),
+        (f'try: {FIT.replace("Rows()", "[object()]")}\nfinally: Path("trained").touch()', "fails before"),
+        ('raise ValueError("own words")', "fails before any change"),
+        (FIT.replace("Rows()", "Rows(16)") + '; Path("trained").touch()', "too few steps"),
     ],
 )
 def test_a_script_that_cannot_be_tuned_gets_an_error_with_its_output(capsys, code, said):
-    write(code)
+    write(code, 'print("own words")')
     assert main(["tune", "train.py"]) == 1
     printed = capsys.readouterr().err
     assert printed.index("The code before fit() runs") < printed.index(said) < printed.rindex("own words")

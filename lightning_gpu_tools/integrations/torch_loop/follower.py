@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_gpu_tools.core.codes import new_finding
+from lightning_gpu_tools.core.finding import Finding, Fix
 from lightning_gpu_tools.core.phases import Phase
 from lightning_gpu_tools.integrations.torch_loop.hooks import LoaderPass
 from lightning_gpu_tools.integrations.torch_loop.run import Batches, Fetched, LoopRun
@@ -17,8 +19,17 @@ from lightning_gpu_tools.integrations.torch_loop.run import Batches, Fetched, Lo
 _LOG_EVERY_STEPS = 50
 _MAX_BATCHES_TOGETHER = 256
 _MANY_STEPS_WITHOUT_FETCH = 10
+_MAX_STEPS_IN_A_BATCH = 64
 
 recorded_operators = torch._C._autograd._get_sequence_nr
+
+
+class _StandIn:
+    """What the engines read of an optimizer. They may keep this, and the real one must be freed with the script's."""
+
+    param_groups: Any
+    found_inf: Any
+    grad_scale: Any
 
 
 class Follower:
@@ -40,8 +51,8 @@ class Follower:
         self._may_train_on_evaluated = False
         self._ends_epoch = False
         self._evaluated: Fetched | None = None  # the latest batch of the evaluation that is going on
-        self._evaluated_passes: set[LoaderPass] = set()
-        self._stand_ins: weakref.WeakKeyDictionary[Optimizer, Optimizer] = weakref.WeakKeyDictionary()
+        self._evaluated_passes: dict[LoaderPass, int] = {}  # with the count of operators at the first fetch
+        self._stand_ins: weakref.WeakKeyDictionary[Optimizer, _StandIn] = weakref.WeakKeyDictionary()
         self._scaler_states = self._states_of_scaler()
         self._context.start_training(self._context.global_step)
         self._emit("start_training")
@@ -87,8 +98,7 @@ class Follower:
     def end_pass(self, loader_pass: LoaderPass) -> None:
         self._run.is_busy = False
         if not self._trains_on(loader_pass):
-            if not loader_pass.fetches_ahead:  # or its last batch is still to run
-                self._end_evaluated_batch(ends_evaluation=True)
+            self._end_evaluated_batch(ends_evaluation=True)
         elif self._waiting and (loader_pass.fetches_ahead or len(self._run.passes) == 1):
             self._ends_epoch = True
             self._begin_batch()
@@ -98,8 +108,8 @@ class Follower:
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if self._evaluated is not None and recorded_operators() != self._operators:
             self._train_on_evaluated()
-        if self._is_open and id(optimizer) in self._stepped:  # another step without another fetch
-            self._end_batch()
+        if self._run.sees_batches and id(optimizer) in self._stepped:  # another step without another fetch
+            self._end_batch_if_unfed()
         if not self._is_open:
             self._begin_batch(is_late=True)
         self._stepped.append(id(optimizer))
@@ -125,8 +135,12 @@ class Follower:
     def end(self) -> None:
         """The script is done with training, and may have been for long."""
         self._context.global_step += bool(self._stepped)  # its batch is left open, or it would take in all that time
-        if self._evaluated is not None and self._evaluated.loader_pass.has_ended:
-            self._end_evaluated_batch(ends_evaluation=True)
+        if not self._is_open or self._stepped or self._was_step_skipped():
+            return
+        run = self._run
+        steps_each_batch = run.sees_batches and run.batches == self._context.global_step - run.found.first_step
+        if steps_each_batch and recorded_operators() != self._operators:
+            self._context.engines[-1].store.report(_ended_within_batch(self._context.global_step))
 
     def _trains_on(self, loader_pass: LoaderPass) -> bool:
         return torch.is_grad_enabled() and any(each.kind == loader_pass.kind for each in self._run.passes)
@@ -151,6 +165,7 @@ class Follower:
         del self._waiting[:count]
         run.running = [Fetched(each.loader_pass, each.position) for each in group]
         run.is_busy = self._is_open = True
+        self._scaler_states = self._states_of_scaler()
         self._emit("phase", Phase.DATA if is_late or not run.sees_batches else Phase.WORK)
         if is_late or not run.sees_batches:
             self._emit("phase", Phase.WORK)
@@ -177,7 +192,7 @@ class Follower:
         self._enter(None)
         run = self._run
         context = self._context
-        has_stepped = self._was_step_skipped() or bool(self._stepped)
+        has_stepped = bool(self._stepped) or (run.sees_batches and self._was_step_skipped())
         self._stepped = []
         self._is_open = False
         self._operators = recorded_operators()
@@ -190,6 +205,15 @@ class Follower:
         context.end_batch(context.global_step - 1 if logs else None)
         if self._ends_epoch:
             self._end_epoch()
+
+    def _end_batch_if_unfed(self) -> None:
+        """A few steps on one batch, as a WGAN takes, count as one. Beyond those, the loop gets its data elsewhere."""
+        if self._run.running and len(self._stepped) < _MAX_STEPS_IN_A_BATCH:
+            return
+        self._context.global_step += self._stepped.count(self._stepped[0]) - 1
+        self._context.batch_is_mistimed = True
+        self._most_optimizers = 1
+        self._end_batch()
 
     def _end_epoch(self) -> None:
         self._ends_epoch = False
@@ -208,20 +232,18 @@ class Follower:
 
     def _was_step_skipped(self) -> bool:
         """A scaler calls no optimizer after an overflow, but it replaces its states at each update."""
-        before = self._scaler_states
-        self._scaler_states = self._states_of_scaler()
-        if before is self._scaler_states or self._stepped:
+        if self._scaler_states is self._states_of_scaler():
             return False
         for each in list(self._stand_ins.values())[:1]:
             self._emit("after_skipped_step", each)
         return True
 
-    def _stand_in(self, optimizer: Optimizer) -> Optimizer:
-        """Return another object with the same attributes. The real one must be freed when the script drops it."""
-        stand_in = self._stand_ins.get(optimizer)
-        if stand_in is None:
-            stand_in = self._stand_ins[optimizer] = object.__new__(type(optimizer))
-        stand_in.__dict__ = vars(optimizer)
+    def _stand_in(self, optimizer: Optimizer) -> "_StandIn":
+        stand_in = self._stand_ins.get(optimizer) or self._stand_ins.setdefault(optimizer, _StandIn())
+        attributes = vars(optimizer)
+        stand_in.param_groups = optimizer.param_groups
+        stand_in.found_inf = attributes.get("found_inf")
+        stand_in.grad_scale = attributes.get("grad_scale")
         return stand_in
 
     def _begin_evaluated_batch(self, fetched: Fetched, batch: Any) -> None:
@@ -229,7 +251,7 @@ class Follower:
             self._emit("start_evaluation")
         self._evaluated = fetched
         self._may_train_on_evaluated = torch.is_grad_enabled()
-        self._evaluated_passes.add(fetched.loader_pass)
+        self._evaluated_passes.setdefault(fetched.loader_pass, self._operators)
         self._run.running = [fetched]
         self._run.is_busy = False
         self._emit("before_evaluation_batch", batch)
@@ -242,13 +264,23 @@ class Follower:
             if self._evaluated_passes:
                 self._emit("end_evaluation")
             self._evaluated = None
-            self._evaluated_passes = set()
+            self._evaluated_passes = {}
             self._emit("phase", Phase.EPOCH_END)
 
     def _train_on_evaluated(self) -> None:
-        """A step has followed another loader's batch. Unless that was its first, an evaluation has broken off."""
+        """A step follows another loader's batch. If its earlier ones trained nothing, an evaluation has broken off."""
         run = self._run
-        new = [each for each in self._evaluated_passes if each.fetched <= self._together + each.fetches_ahead]
+        new = [
+            each
+            for each, operators in self._evaluated_passes.items()
+            if each.fetched <= self._together + each.fetches_ahead or operators != self._operators
+        ]
         self._end_evaluated_batch(ends_evaluation=True)
         if new and run.sees_batches and self._may_train_on_evaluated:
             run.passes = [each for each in run.passes if not each.has_ended and each.is_alive()] + new
+
+
+def _ended_within_batch(step: int) -> Finding:
+    message = f"The loop ended in the middle of step {step:,}: the script has caught an error, or left by itself."
+    evidence = {"cause": "unknown", "step": step}
+    return new_finding("ended-early", message, [Fix("inspect", "See its output for the cause.")], evidence)

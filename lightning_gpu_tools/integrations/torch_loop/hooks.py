@@ -1,6 +1,7 @@
 """Tells a listener of each optimizer step and of each fetch from a DataLoader, in the thread that trains."""
 
 import functools
+import gc
 import sys
 import threading
 import traceback
@@ -13,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from lightning_gpu_tools.runtime.draws import Draw, SamplerRecord, can_record, full_batch
 
@@ -68,6 +70,19 @@ class Hooks:
         ):
             cleanup.enter_context(register(torch.compiler.disable(functools.partial(attempt, hook))))
         self._patch_loaders(cleanup)
+
+    def follow_running_passes(self) -> list[LoaderPass]:
+        """Take in those that began before the hooks were there."""
+        objects = [each for each in gc.get_objects() if issubclass(type(each), DataLoader | _BaseDataLoaderIter)]
+        loaders = {id(each.dataset): each for each in objects if "dataset" in vars(each)}
+        passes = []
+        for iterator in (each for each in objects if vars(each).get("_num_yielded")):
+            loader = loaders.get(id(iterator._dataset))
+            if loader is not None and not vars(iterator).get("_shutdown"):
+                passes.append(LoaderPass(loader, fetches_ahead=False))
+                passes[-1].fetched = iterator._num_yielded
+                self._follow(loader, iterator, passes[-1])
+        return passes
 
     def _is_listening(self) -> bool:
         return threading.get_ident() == self._thread and not (self.is_paused or self._is_fetching)

@@ -106,6 +106,10 @@ class LoopRun:
         for listener in self.listeners[event]:
             listener(*args)
 
+    def is_in_batch(self) -> bool:
+        """A loop that has left with ``break`` after a fetch has dropped its iterator."""
+        return self.is_busy and any(each.is_alive() for each in self.passes)
+
     def training_loaders(self) -> list[Any]:
         return [loader for loader in (each.loader() for each in self.passes) if loader is not None]
 

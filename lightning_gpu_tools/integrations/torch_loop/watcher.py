@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_gpu_tools.core import notices
 from lightning_gpu_tools.integrations.torch_loop import discovery
 from lightning_gpu_tools.integrations.torch_loop.follower import Follower, recorded_operators
 from lightning_gpu_tools.integrations.torch_loop.hooks import Hooks, LoaderPass
@@ -23,6 +24,9 @@ from lightning_gpu_tools.runtime.error_boundary import ErrorBoundary
 _MAX_KEPT_BATCHES = 256
 _STEPS_TO_JOIN = 10  # within which the optimizer of another model is taken for a part of the same run
 _BEFORE_OTHER_FINALIZERS = 100
+# A script may make an optimizer for each client or image, and a verdict takes a second.
+_MAX_SHORT_RUNS = 5
+_SHORT_RUN_SEC = 10.0
 
 _active: list["Watcher"] = []  # only the last listens
 
@@ -65,6 +69,8 @@ class Watcher:
         self._cleanup = ExitStack()
         self._follower: Follower | None = None
         self._recent: list[Fetched] = []  # before a run: the fetches since the loop last recorded an operator
+        self._earlier: dict[object, LoaderPass] = {}  # those of the fetches that it has trained on
+        self._short_runs = 0
         self._operators = recorded_operators()
         self._pid = 0
         self._thread = threading.get_ident() if has_block else threading.main_thread().ident
@@ -105,6 +111,7 @@ class Watcher:
         if self._follower is not None:
             self._follower.before_fetch(loader_pass)
         elif recorded_operators() != self._operators:
+            self._earlier |= {each.loader_pass.kind: each.loader_pass for each in self._recent[-1:]}
             self._recent = []
 
     def after_fetch(self, loader_pass: LoaderPass, batch: Any) -> None:
@@ -126,6 +133,10 @@ class Watcher:
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if self.run is not None and optimizer not in self.run.optimizers and self._trains_another_model(optimizer):
             self._end_run(None)
+        if self.run is None and self._short_runs >= _MAX_SHORT_RUNS:
+            self._hooks.is_paused = True
+            notices.inform(f"{self._boundary.name} stops here, after {_MAX_SHORT_RUNS} runs of a few seconds each.")
+            return
         if self.run is None:
             self._begin_run(optimizer)
         assert self.run is not None
@@ -182,7 +193,11 @@ class Watcher:
         found = found._replace(total_steps=self._total_steps or found.total_steps)
         fetched = _trained_on(self._recent)
         self._recent = []
-        passes = list({each.loader_pass.kind: each.loader_pass for each in fetched}.values())
+        earlier = [each for each in self._earlier.values() if each.is_alive() and not each.has_ended]
+        self._earlier = {}
+        if not self.has_fetched and optimizer is not None:
+            earlier = self._hooks.follow_running_passes()
+        passes = list({each.kind: each for each in (*earlier, *(each.loader_pass for each in fetched))}.values())
         self.run = LoopRun(found, passes, [*self._loggers, *found.loggers], waits_for_ranks=optimizer is not None)
         for request in self._requests():
             self.run.add(request)
@@ -202,6 +217,7 @@ class Watcher:
         self.run = self._follower = None
         if run is None:
             return
+        self._short_runs = self._short_runs + 1 if run.context.elapsed_sec() < _SHORT_RUN_SEC else 0
         is_clean_exit = isinstance(error, SystemExit) and not error.code and not self.has_block
         if error is not None and not is_clean_exit:
             run.fail(error)

@@ -30,7 +30,12 @@ _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # For each audit event, how many of its first arguments are paths that change.
 _CHANGED_PATHS = {"os.remove": 1, "os.rename": 2, "os.truncate": 1, "shutil.rmtree": 1, "sqlite3.connect": 1}
 
-_threads = threading.local()  # so that a logger's thread goes on writing
+
+class _Current(threading.local):
+    diversion: "Diversion | None" = None  # of each thread, so that a logger's goes on writing
+
+
+_threads = _Current()
 
 
 @contextmanager
@@ -50,17 +55,20 @@ def diverted(attributes: Attributes, model: Any, step_name: str) -> Iterator[Non
         diversion.refuse_files_kept_open(model)
 
 
-def divert_paths(stack: ExitStack, folder: str, *, opens_databases: bool = False) -> "_Diversion":
-    """Send the files that this thread opens for writing to ``folder``, until ``stack`` is closed."""
+def divert_paths(stack: ExitStack, folder: str, *, whole_process: bool = False) -> "Diversion":
+    """Send the files that this thread opens for writing to ``folder``, until ``stack`` is closed.
+
+    ``whole_process`` is for one that will be thrown away. Its loaders may then open databases, to read them.
+    """
     _install_audit_hook()
-    diversion = _Diversion(folder, opens_databases)
+    diversion = Diversion(folder, opens_databases=whole_process)
     stack.callback(diversion.remove_new_folders)
     around(stack, builtins, "open", diversion.open)
     around(stack, io, "open", diversion.open)
     around(stack, torch, "save", diversion.save)
     for name in ("replace", "rename"):
         around(stack, os, name, diversion.rename)
-    for name in ("stat", "remove", "unlink"):
+    for name in ("stat", "remove", "unlink", "chmod", "utime"):
         around(stack, os, name, diversion.on_copy)
     accessor = getattr(pathlib, "_normal_accessor", None)  # Python 3.10's own references to those functions
     if accessor is not None:
@@ -69,12 +77,13 @@ def divert_paths(stack: ExitStack, folder: str, *, opens_databases: bool = False
             around(stack, accessor, name, diversion.rename)
         for name in ("stat", "unlink"):
             around(stack, accessor, name, diversion.on_copy)
-    stack.callback(setattr, _threads, "diversion", None)
-    _threads.diversion = diversion
+    owner: Any = _Current if whole_process else _threads
+    stack.callback(setattr, owner, "diversion", None)
+    owner.diversion = diversion
     return diversion
 
 
-class _Diversion:
+class Diversion:
     def __init__(self, folder: str, opens_databases: bool) -> None:
         self._opens_databases = opens_databases
         self._folder = os.path.realpath(folder)
@@ -153,6 +162,11 @@ class _Diversion:
         real = os.path.realpath(name)
         is_cache = any(part.startswith(_CACHE_FOLDERS) for part in Path(real).parts)
         return None if is_cache or real.startswith(tuple(self._temporary)) else real
+
+    def is_original(self, path: Any) -> bool:
+        """Return whether it is the user's, and has not been diverted."""
+        real = self._users_path(path)
+        return real is not None and real not in self._copies
 
     def _copy_of(self, real: str) -> str:
         name = f"{len(self._copies)}-{os.path.basename(real)}"

@@ -117,6 +117,7 @@ class FlopEstimator:
         self._kinds_at: defaultdict[int, set[int]] = defaultdict(set)  # by a batch's position within its step
         self._position = 0
         self._counts = 0
+        self._keeps_least = False
         self._batches = 0
         # The very first batch may compile, and sets up lazy layers.
         self._skipped_batches = _PROFILED_BATCHES if self.has_profiler else 1
@@ -129,7 +130,9 @@ class FlopEstimator:
         self._said_doubts: set[str] = set()
 
     def count_only_in_warm_up(self) -> None:
+        """Keep the least of those counts, since a loop may evaluate after its first step."""
         self._next_step = math.inf
+        self._keeps_least = True
 
     def begin_epoch(self) -> None:
         self._parameters = list(self.model.parameters())
@@ -170,6 +173,11 @@ class FlopEstimator:
             self._kinds_at[self._position].add(kind)
             self._position = 0 if optimizer_steps else self._position + 1
         model = self._by_kind[kind]
+        if self.count is not None and self._keeps_least:
+            if self.count.flops >= (model.predict(shapes) or math.inf):
+                self.count = None
+            else:
+                model = self._by_kind[kind] = FlopModel()
         if self.count is not None:
             self._add_count(self.count, shapes, model)
             self.count = None

@@ -1,9 +1,7 @@
 """Times a Trainer's fit as a trial, and keeps it from writing."""
 
-import os
-import sys
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from lightning_gpu_tools.integrations.lightning import internals
 from lightning_gpu_tools.integrations.lightning.callback import GPUToolsCallback
@@ -26,8 +24,9 @@ class TrialCallback(GPUToolsCallback):
         self._config_keys = _keys_of_calling_cli()
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        # Not before now: ckpt_path="last" needs them, and the module may add its own.
-        trainer.callbacks[:] = [each for each in trainer.callbacks if each is self or not _writes_or_stops(each)]
+        for each in trainer.callbacks:  # not before now, since the module may add its own
+            if internals.is_a(each, "Checkpoint", "EarlyStopping"):
+                _turn_off(each)
         trainer.num_sanity_val_steps = 0
         if trainer.limit_val_batches:
             trainer.limit_val_batches = _VALIDATION_BATCHES
@@ -36,6 +35,10 @@ class TrialCallback(GPUToolsCallback):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         trainer.save_checkpoint = lambda *_, **__: None
         files.divert()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_fit_start(trainer, pl_module)  # it may have come before that, and the script's handlers may save
+        super().on_exception(trainer, pl_module, exception)
 
     def _requests(self, trainer: Trainer, stage: str) -> list[EngineRequest]:
         return [each._replace(absorbs_errors=False) for each in super()._requests(trainer, stage)]
@@ -84,14 +87,9 @@ def turn_off_outputs(trainer: Any) -> None:
     ]
 
 
-def end_unfinished_trial() -> NoReturn:
-    """A fit that returns has had no batch to train on. What follows it must not run."""
-    print("The fit had nothing left to train on.", file=sys.stderr, flush=True)
-    os._exit(1)
-
-
-def _writes_or_stops(callback: object) -> bool:
-    return internals.is_a(callback, "Checkpoint", "EarlyStopping", "GPUDoctor")
+def _turn_off(callback: object) -> None:
+    """It stays in the list, where the script may look for it."""
+    vars(callback).update({name: lambda *_, **__: None for name in dir(callback) if name.startswith("on_")})
 
 
 def _keys_of_calling_cli() -> tuple[str, ...]:

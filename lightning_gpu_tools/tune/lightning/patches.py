@@ -1,11 +1,14 @@
 """Prepares the Trainer's class for a trial, as soon as the script has imported Lightning."""
 
 import functools
+import os
+import sys
+import traceback
 from typing import Any
 
 import torch
 
-from lightning_gpu_tools.tune.trial import request, script, sites
+from lightning_gpu_tools.tune.trial import files, request, script, sites
 
 
 def patch_trainer(package: Any) -> None:
@@ -39,8 +42,13 @@ def patch_trainer(package: Any) -> None:
             model = torch.compile(model)
         callback.turn_off_outputs(self)
         self.callbacks = [callback.TrialCallback(), *self.callbacks]
-        fit(self, model, *args, **kwargs)
-        return callback.end_unfinished_trial()
+        try:
+            fit(self, model, *args, **kwargs)
+            print("The fit had nothing left to train on.", file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
+        files.remove_new_folders()
+        os._exit(1)  # neither what follows the fit nor a handler around it may run
 
     package.Trainer.__init__ = make_changed
     package.Trainer.fit = fit_changed

@@ -34,6 +34,8 @@ class Progress(Protocol):
 
 def candidates(search: Progress) -> Iterator[Changes]:
     """Yield what to add to the kept changes. The cheap and the likely come first, since time may run out."""
+    for name, value in search.script.needing_trainer.items():
+        search.pass_over({name: value}, "only a Trainer's can be set without an edit")
     yield from _of_loader(search)
     yield from _of_threads(search)
     for stage in (_of_arithmetic, _of_compiler):
@@ -66,9 +68,9 @@ def _of_loader(search: Progress) -> Iterator[Changes]:
     yield from _more_workers(search)
     yield from _persistent_workers(search)
     workers = _value(search, "num_workers")
+    if workers > search.cores and ("num_workers" not in search.kept or "threads" in search.kept):
+        yield {"num_workers": search.cores}
     if workers and "num_workers" not in search.kept:
-        if workers > search.cores:
-            yield {"num_workers": search.cores}
         timing = search.best.timing
         if timing.batch_sec < _SHORT_BATCH_SEC or timing.epoch_start_fraction >= _MIN_SHARE:
             needing_workers = {"persistent_workers": False, "prefetch_factor": None}

@@ -25,7 +25,7 @@ def reads_whole_stream_in_each_worker(result: Result) -> bool:
     return bool(loader and loader.iterable and loader.workers > 1 and not result.asks_which_worker)
 
 
-def objection(result: Result, baseline: Result, losses: Losses | None) -> str | None:
+def objection(result: Result, baseline: Result, losses: Losses | None, *, is_compiled: bool) -> str | None:
     """Return why its speed is no gain, if it is not."""
     workers = [each.script.loader.workers if each.script.loader else 0 for each in (result, baseline)]
     if workers[0] > workers[1] and reads_whole_stream_in_each_worker(result):
@@ -34,7 +34,8 @@ def objection(result: Result, baseline: Result, losses: Losses | None) -> str | 
         return "repeats batches"
     if all(map(math.isfinite, baseline.losses)) and not all(map(math.isfinite, result.losses)):
         return "makes the loss non-finite"
-    if losses and abs(losses.after - losses.before) > _MAX_LOSS_CHANGE * abs(losses.before):
+    # Compiled code draws other random numbers.
+    if losses and not is_compiled and abs(losses.after - losses.before) > _MAX_LOSS_CHANGE * abs(losses.before):
         return f"changes the loss from {losses.before:.4g} to {losses.after:.4g}"
     return None
 

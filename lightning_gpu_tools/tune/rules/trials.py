@@ -12,7 +12,7 @@ from lightning_gpu_tools.tune.settings import Changes
 
 MIN_SPEEDUP = 1.03  # less is not worth an edit
 # Two trials may agree by chance. So the spread is pooled with this one, as if it had been seen twice.
-_ASSUMED_SPREAD = 0.02
+_ASSUMED_SPREAD = 0.03
 _ASSUMED_DEGREES = 2
 # Student's t for 95%, by the least degrees of freedom for which it is used.
 _T = {20: 2.09, 12: 2.18, 9: 2.26, 7: 2.36, 6: 2.45, 5: 2.57, 4: 2.78, 3: 3.18, 2: 4.30}

@@ -175,7 +175,8 @@ class TrialEngine(Engine):
             self._samples_read + window.queued_batches * self._samples,
             worker_bytes if window.workers else None,
             bool(window.workers) and any(map(loaders.asks_which_worker, training_loaders)),
-            Profile(loaders.costliest_lines(), [], []) if self._request.profiles else None,
+            profile=Profile(loaders.costliest_lines(), [], []) if self._request.profiles else None,
+            loads_faster_again=self._request.profiles and any(map(loaders.loads_faster_again, training_loaders)),
             is_final=not goes_on,
         )
         files.remove_new_folders()

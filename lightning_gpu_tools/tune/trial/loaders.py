@@ -16,16 +16,21 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Weig
 from torch.utils.data._utils import fetch
 
 from lightning_gpu_tools.core.code_line import CodeLine
+from lightning_gpu_tools.runtime.error_boundary import optional
 from lightning_gpu_tools.runtime.stack_sampler import StackSampler
 from lightning_gpu_tools.runtime.user_code import is_users
 from lightning_gpu_tools.tune import messages
 from lightning_gpu_tools.tune.messages import COMPARED_BATCHES, Site
-from lightning_gpu_tools.tune.settings import LOADER_SETTINGS
+from lightning_gpu_tools.tune.settings import LOADER_SETTINGS, Changes
 from lightning_gpu_tools.tune.trial import request, sites
 
 _ASKED = "asked-which-worker"
 _WRITE_INTERVAL_SEC = 0.5
+_REREAD_SAMPLES = 8
+_CACHED_RATIO = 4
+_MIN_LOAD_SEC = 0.0005
 
+_given_prefetch_factors: dict[Site, int | None] = {}
 _iterators: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # each loader's latest
 
 
@@ -38,6 +43,13 @@ def patch() -> None:
         fetcher: Any
         for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
             fetcher.fetch = _sampled(fetcher.fetch)
+
+
+def own_settings(loader: DataLoader[Any]) -> Changes:
+    """Return them as the script gives them. The loader fills in a ``prefetch_factor`` itself."""
+    site = sites.of(loader)
+    given = _given_prefetch_factors.get(site, loader.prefetch_factor) if site else loader.prefetch_factor
+    return {name: getattr(loader, name) for name in LOADER_SETTINGS} | {"prefetch_factor": given}
 
 
 def asks_which_worker(loader: DataLoader[Any]) -> bool:
@@ -55,6 +67,22 @@ def restart_sec(loader: DataLoader[Any], settle_sec: float) -> float:
     again = iter(loader)
     next(again, None)
     return time.perf_counter() - began_sec
+
+
+def loads_faster_again(loader: Any) -> bool:
+    """Read its last few samples twice. One before them pays for what the dataset sets up at its first use."""
+    dataset = getattr(loader, "dataset", None)
+    if dataset is None or isinstance(dataset, torch.utils.data.IterableDataset):
+        return False
+    with optional():  # it may load only in a worker, or by other keys
+        seconds = []
+        for indices in ([_REREAD_SAMPLES + 1], *[range(1, _REREAD_SAMPLES + 1)] * 2):
+            began_sec = time.perf_counter()
+            for each in indices:
+                dataset[len(dataset) - each]
+            seconds.append(time.perf_counter() - began_sec)
+        return seconds[1] > max(_CACHED_RATIO * seconds[2], _MIN_LOAD_SEC * _REREAD_SAMPLES)
+    return False
 
 
 def costliest_lines() -> list[CodeLine]:
@@ -82,6 +110,7 @@ def _changing(make: Callable[..., None]) -> Callable[..., None]:
             bound.arguments.update(changes)
         make(*bound.args, **bound.kwargs)
         vars(self)[sites.ATTRIBUTE] = site
+        _given_prefetch_factors[site] = bound.arguments.get("prefetch_factor")
 
     return make_changed
 

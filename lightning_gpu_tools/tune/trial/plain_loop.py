@@ -1,4 +1,4 @@
-"""A trial of a script that has a loop of its own. Its end can't be foreseen, so its files are diverted for good."""
+"""A trial of a script that has a loop of its own. Its files are diverted once it has made an optimizer."""
 
 import functools
 from dataclasses import replace
@@ -17,6 +17,15 @@ _GLOBAL_SWITCHES = ("tf32", "cudnn.benchmark")
 
 
 def watch(_: object) -> None:
+    optimizer: Any = torch.optim.Optimizer
+    make = optimizer.__init__
+
+    @functools.wraps(make)
+    def make_and_divert(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        files.divert()  # a loop may evaluate and save before its first step
+        make(self, *args, **kwargs)
+
+    optimizer.__init__ = make_and_divert
     requests = [EngineRequest("tune", FindingStore(), _create_engine, absorbs_errors=False)]
     Watcher("tune", lambda: requests, has_block=False, absorbs_errors=False, is_exclusive=True).start()
 
@@ -25,14 +34,14 @@ def _create_engine(context: EngineContext, run: LoopRun) -> Engine:
     # Not at the top, since the script may be in the middle of importing what this imports.
     from lightning_gpu_tools.tune.trial.engine import TrialEngine, TrialLoop
 
-    files.divert()
     _tell_losses(run)
 
     def describe(script: Script) -> Script:
         switches = {name: value for name, value in script.switches.items() if name in _GLOBAL_SWITCHES}
         # A global switch can go before the line that makes the optimizer.
         before_training = script.sites.get("optimizer", Site("", 0, ""))
-        return replace(script, switches=switches, sites={"fit": before_training})
+        others = {name: value for name, value in script.switches.items() if name not in switches}
+        return replace(script, switches=switches, needing_trainer=others, sites={"fit": before_training})
 
     return TrialEngine(context, TrialLoop(run.training_loaders, lambda: list(run.optimizers), run.plan, describe))
 

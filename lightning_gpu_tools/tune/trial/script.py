@@ -10,8 +10,9 @@ from lightning_gpu_tools.devices import tf32
 from lightning_gpu_tools.runtime import batches
 from lightning_gpu_tools.runtime.run_context import RunContext
 from lightning_gpu_tools.tune.messages import Script
-from lightning_gpu_tools.tune.settings import FUSABLE, LOADER_SETTINGS, Changes
+from lightning_gpu_tools.tune.settings import FUSABLE, Changes
 from lightning_gpu_tools.tune.trial import request, sites
+from lightning_gpu_tools.tune.trial.loaders import own_settings
 
 _AMPERE = (8, 0)
 _VOLTA = (7, 0)
@@ -24,7 +25,7 @@ def describe(run: RunContext, loaders: Sequence[Any], optimizers: Sequence[Any],
     loader_sites = [sites.of(each) for each in loaders]
     if loaders and all(loader_sites):
         loader = min(loaders, key=lambda each: each.num_workers)
-        values |= {name: getattr(loader, name) for name in LOADER_SETTINGS}
+        values |= own_settings(loader)
         if len(loaders) > 1 or not values["batch_size"]:
             del values["batch_size"]
     switches = _switches(run)
