@@ -15,7 +15,7 @@ from lightning_gpu_tools.tune.messages import Script, Site
 from lightning_gpu_tools.tune.settings import LOADER_SETTINGS, Changes
 
 _OF_TRAINER = {"precision": "precision", "cudnn.benchmark": "benchmark"}
-_AROUND_MODEL = {"channels_last": "{}.to(memory_format=torch.channels_last)", "torch.compile": "torch.compile({})"}
+_CHANNELS_LAST = "{}.to(memory_format=torch.channels_last)"
 _MAX_POSITIONAL_ARGUMENTS = 2  # a later one may be the setting
 
 
@@ -46,15 +46,13 @@ def edits_for(changes: Changes, script: Script) -> Edits:
             edits.by_hand.append(f"Pass {written} to the {site.callee} that {_place(site)} makes.")
 
     fit = script.sites["fit"]
-    template = "{}"
-    for name in (each for each in _AROUND_MODEL if each in changes):
-        template = _AROUND_MODEL[name].format(template)
-    if template != "{}" and not file_of(fit).wrap_model(fit, template):
-        text = f"Fit {template.format('model')} in place of the model"
-        subclass = (
-            ", from a method fit(self, model, **kwargs) of a subclass of LightningCLI" if script.config_keys else ""
-        )
-        edits.by_hand.append(f"{text}{subclass}.")
+    of_model = [_CHANNELS_LAST] if "channels_last" in changes else []
+    if "torch.compile" in changes:
+        of_model += script.compile_statements
+    model = file_of(fit).first_argument(fit) if of_model else None
+    for statement in of_model:
+        if not (model and file_of(fit).insert_before(fit, statement.format(model))):
+            edits.by_hand.append(f"End the module's __init__ with: {statement.format('self')}")
     if "threads" in changes and script.ranks > 1:  # Lightning would override the call
         edits.by_hand.append(f"Set OMP_NUM_THREADS={changes['threads']} in the environment.")
     for statement in _statements(changes, script):
@@ -106,7 +104,7 @@ def _place(site: Site) -> str:
 
 
 class _File:
-    """Each method returns whether it could make its edit. The file itself is never written."""
+    """Each edit returns whether it could be made. The file itself is never written."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -141,16 +139,11 @@ class _File:
             return False
         return True
 
-    def wrap_model(self, site: Site, template: str) -> bool:
+    def first_argument(self, site: Site) -> str | None:
+        """Return the model in that call, if it has a name."""
         call = self._call(site)
         models = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "model")] if call else []
-        if not models or not isinstance(models[0], ast.Name | ast.Attribute | ast.Call | ast.Subscript):
-            return False
-        start, end = self._span(models[0])
-        before, after = template.split("{}")
-        self._replacements += [(start, start, before), (end, end, after)]
-        self._needs_torch = True
-        return True
+        return ast.unparse(models[0]) if models and isinstance(models[0], ast.Name | ast.Attribute) else None
 
     def insert_before(self, site: Site, code: str) -> bool:
         statements = [each for each in ast.walk(self._tree) if isinstance(each, ast.stmt) and _covers(each, site.line)]
@@ -159,8 +152,10 @@ class _File:
         statement = statements[-1]  # the innermost
         start, _ = self._span(statement)
         indent = self._lines[statement.lineno - 1][: statement.col_offset].decode()
-        self._replacements.append((start, start, f"{code}; " if indent.strip() else f"{code}\n{indent}"))
-        self._needs_torch = True
+        if indent.strip():  # it follows another on its line
+            return False
+        self._replacements.append((start, start, f"{code}\n{indent}"))
+        self._needs_torch |= "torch." in code
         return True
 
     def diff(self) -> str:

@@ -59,6 +59,7 @@ class Script:
     batches: float | None = None  # that the fit has to go
     has_more_epochs: bool = False
     counts_samples: bool = True  # or each batch counts as one
+    compile_statements: tuple[str, ...] = ()  # with {} for the model
     needing_trainer: Changes = field(default_factory=dict)  # switches that can't be set in a loop of its own
 
 

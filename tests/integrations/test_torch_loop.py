@@ -403,7 +403,8 @@ def test_under_fabric_the_doctor_works_and_the_others_say_that_they_do_not(apart
     assert sum("under Fabric" in str(each.message) for each in caught) == 2
     record = record_of(doctor)
     assert (record["name"], record["status"], record["last_step"]) == ("Net", "finished", 24 - apart)
-    assert logger.values("throughput/global_batch_size")[-1] == 4
+    assert logger.values("throughput/samples_per_sec")
+    assert record["speed"]["global_batch_size"] == 4
     assert traces() == []
 
 

@@ -17,7 +17,9 @@ def script_of(source, encoding="utf-8", ranks=1, keys=()):
         return Site(str(Path("train.py").absolute()), next(lines, 1), callee)
 
     sites = {"fit": site("fit"), "trainer": site("Trainer"), "optimizer": site("Adam")}
-    return Script("", True, ranks, {}, {}, None, (site("DataLoader"),), sites, keys)
+    return Script(
+        "", True, ranks, {}, {}, None, (site("DataLoader"),), sites, keys, compile_statements=("{}.net.compile()",)
+    )
 
 
 def patched(source, changes):
@@ -47,12 +49,12 @@ def test_an_argument_is_added_or_replaced(before, after):
 
 
 def test_several_edits_of_one_line():
-    source = "import lightning as L\nif main:\n    L.Trainer().fit(Net(), DataLoader(data))\n"
+    source = "import lightning as L\nif main:\n    L.Trainer().fit(model, DataLoader(data))\n"
     changes = {"num_workers": 2, "precision": "bf16-mixed", "torch.compile": True, "channels_last": True, "threads": 1}
     assert patched(source, changes) == (
-        "import lightning as L\nimport torch\nif main:\n    torch.set_num_threads(1)\n"
-        '    L.Trainer(precision="bf16-mixed").fit(torch.compile(Net().to(memory_format=torch.channels_last)), '
-        "DataLoader(data, num_workers=2))\n"
+        "import lightning as L\nimport torch\nif main:\n    model.to(memory_format=torch.channels_last)\n"
+        "    model.net.compile()\n    torch.set_num_threads(1)\n"
+        '    L.Trainer(precision="bf16-mixed").fit(model, DataLoader(data, num_workers=2))\n'
     )
 
 
@@ -87,3 +89,8 @@ def test_what_a_config_has_goes_there():
     }
     assert edits.diff.endswith("+DataLoader(data, pin_memory=True)\n")
     assert edits.by_hand == ["Set OMP_NUM_THREADS=2 in the environment."]
+
+
+def test_a_model_without_a_name_is_changed_in_its_own_class():
+    edits = edits_for({"torch.compile": True}, script_of("trainer.fit(Net())\n"))
+    assert (edits.diff, edits.by_hand) == ("", ["End the module's __init__ with: self.net.compile()"])

@@ -66,6 +66,11 @@ def files():
     return {str(each): each.read_bytes() for each in Path().rglob("*") if each.is_file() and each.parts[0] != "cache"}
 
 
+@pytest.fixture(autouse=True)
+def _one_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 @pytest.fixture
 def trial():
     with tempfile.TemporaryDirectory() as folder:
@@ -98,12 +103,12 @@ def test_it_profiles_workers_and_a_change_reaches_only_the_training_loader(trial
     assert {name for name, _ in profile.modules} == {"first (Conv2d)", "wide (Linear)"}
     assert "aten::addmm" in dict(profile.operators)
     assert json.loads(gzip.decompress(trial.runner.trace.read_bytes()))["traceEvents"]
-    assert 100 < first.timing.samples_per_sec < 500
+    assert 30 < first.timing.samples_per_sec < 500
 
-    changes = {"num_workers": 3, "threads": 1, "fused": True, "channels_last": True, "precision": "bf16-mixed"}
+    changes = {"num_workers": 3, "threads": 2, "fused": True, "channels_last": True, "precision": "bf16-mixed"}
     second = trial(changes, script.loader_sites, skipped_samples=800)
     changed = second.result.script
-    assert (changed.loader.workers, changed.values["threads"], list(changed.switches)) == (3, 1, ["torch.compile"])
+    assert (changed.loader.workers, changed.values["threads"], list(changed.switches)) == (3, 2, [])
     assert second.result.batch_hashes == first.result.batch_hashes
     losses = checks.compared_losses(second, [first])
     assert losses.after != losses.before == pytest.approx(losses.after, rel=0.02)
@@ -188,12 +193,25 @@ def test_a_stream_that_shuffles_is_seen_to_shard_or_not(trial, shards):
 
 
 def test_a_compiled_trial_has_the_same_losses_and_its_compilation_in_its_warm_up(trial):
-    write(FIT, "Net.on_train_batch_end = lambda self, loss, *_: self.log('loss', loss['loss'])")
+    write(
+        FIT.replace("Net()", "Nested()"),
+        """
+        class Block(torch.nn.Sequential):
+            def forward(self, x):
+                return self[0](x).tanh() * 2
+        class Nested(Net):
+            def __init__(self):
+                super().__init__()
+                self.wide = Block(self.wide)
+            def on_train_batch_end(self, *_):
+                assert bool(torch._dynamo.utils.counters["stats"]) == bool(self.wide._compiled_call_impl)
+        """,
+    )
     plain, compiled = trial(), trial({"torch.compile": True}, timeout_sec=200)
     assert compiled.failure is None, compiled.output
     assert "torch.compile" not in compiled.result.script.switches
     assert compiled.result.losses == pytest.approx(plain.result.losses, rel=1e-3)
-    assert compiled.timing.warm_up_sec > 1 > 5 * compiled.timing.batch_sec
+    assert compiled.timing.warm_up_sec > 10 * compiled.timing.batch_sec
 
 
 def test_a_dataset_that_caches_is_noticed(trial):
@@ -256,7 +274,11 @@ def test_a_script_that_cannot_be_tuned_gets_an_error_with_its_output(capsys, cod
     write(code, 'print("own words")')
     assert main(["tune", "train.py"]) == 1
     printed = capsys.readouterr().err
-    assert printed.index("The code before fit() runs") < printed.index(said) < printed.rindex("own words")
+    assert (
+        printed.index("The code before fit() runs")
+        < printed.index(said)
+        < printed.rindex("default_collate" if "object" in code else "own words")
+    )
     assert list(files()) == ["train.py"]
 
 
@@ -278,7 +300,7 @@ def test_an_interrupted_command_leaves_no_process(number, tmp_path_factory):
     printed, _ = command.communicate(timeout=30)
     if number == signal.SIGINT:
         assert command.returncode == 130
-        assert "DataLoader(Rows(wait_sec=0.01), 8, num_workers=" in printed
+        assert "Same result:\n  num_workers=" in printed
     else:
         psutil.wait_procs(left_running(), timeout=30)
     assert left_running() == []

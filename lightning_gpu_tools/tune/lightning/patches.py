@@ -39,7 +39,7 @@ def patch_trainer(package: Any) -> None:
         if "channels_last" in changes:
             model = model.to(memory_format=torch.channels_last)
         if "torch.compile" in changes:
-            model = torch.compile(model)
+            script.compile_parts(model)
         callback.turn_off_outputs(self)
         self.callbacks = [callback.TrialCallback(), *self.callbacks]
         try:

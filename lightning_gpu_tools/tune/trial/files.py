@@ -38,9 +38,8 @@ def divert() -> None:
         "_open_zipfile_writer",
         lambda proceed, f: diversion.save(lambda _, to: proceed(to), None, f),
     )
-    scripted: Any
-    for scripted in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
-        scripted.save = _do_nothing
+    jit: Any = torch.jit
+    jit.ScriptModule.save = jit.RecursiveScriptModule.save = _do_nothing
 
 
 def remove_new_folders() -> None:

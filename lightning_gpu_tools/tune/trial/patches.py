@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from lightning_gpu_tools.tune.settings import FUSABLE
-from lightning_gpu_tools.tune.trial import loaders, request, sites
+from lightning_gpu_tools.tune.trial import files, loaders, request, sites
 
 _SEED = 0
 _WATCH_INTERVAL_SEC = 0.5
@@ -31,8 +31,22 @@ def patch_torch(_: object) -> None:
     process: Any = multiprocessing.current_process()
     process._config["tempdir"] = str(request.folder())  # for the workers' sockets, which a kill leaves behind
     loaders.patch()
+    _divert_files_from_first_optimizer()
     for name in FUSABLE:
         _patch_optimizer(getattr(torch.optim, name))
+
+
+def _divert_files_from_first_optimizer() -> None:
+    """A loop of the script's own may evaluate and save before its first step."""
+    optimizer: Any = torch.optim.Optimizer
+    make = optimizer.__init__
+
+    @functools.wraps(make)
+    def make_and_divert(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        make(self, *args, **kwargs)
+        files.divert()
+
+    optimizer.__init__ = make_and_divert
 
 
 def _patch_optimizer(kind: Any) -> None:

@@ -1,4 +1,4 @@
-"""A trial of a script that has a loop of its own. Its files are diverted once it has made an optimizer."""
+"""A trial of a script that has a loop of its own."""
 
 import functools
 from dataclasses import replace
@@ -11,21 +11,11 @@ from lightning_gpu_tools.integrations.torch_loop.watcher import Watcher
 from lightning_gpu_tools.runtime.engine import Engine, EngineContext
 from lightning_gpu_tools.runtime.finding_store import FindingStore
 from lightning_gpu_tools.tune.messages import Script, Site
-from lightning_gpu_tools.tune.trial import files
 
 _GLOBAL_SWITCHES = ("tf32", "cudnn.benchmark")
 
 
 def watch(_: object) -> None:
-    optimizer: Any = torch.optim.Optimizer
-    make = optimizer.__init__
-
-    @functools.wraps(make)
-    def make_and_divert(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        files.divert()  # a loop may evaluate and save before its first step
-        make(self, *args, **kwargs)
-
-    optimizer.__init__ = make_and_divert
     requests = [EngineRequest("tune", FindingStore(), _create_engine, absorbs_errors=False)]
     Watcher("tune", lambda: requests, has_block=False, absorbs_errors=False, is_exclusive=True).start()
 

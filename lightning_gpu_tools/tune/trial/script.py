@@ -14,6 +14,7 @@ from lightning_gpu_tools.tune.settings import FUSABLE, Changes
 from lightning_gpu_tools.tune.trial import request, sites
 from lightning_gpu_tools.tune.trial.loaders import own_settings
 
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _AMPERE = (8, 0)
 _VOLTA = (7, 0)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
@@ -45,6 +46,7 @@ def describe(run: RunContext, loaders: Sequence[Any], optimizers: Sequence[Any],
         batches.loader_settings(loaders, batch),
         tuple(dict.fromkeys(filter(None, loader_sites))),
         known_sites,
+        compile_statements=tuple(_compile_statement(*each) for each in _parts_to_compile(run.model).items()),
     )
 
 
@@ -59,12 +61,31 @@ def switch_on() -> None:
         torch.backends.cudnn.benchmark = True
 
 
+def compile_parts(model: nn.Module) -> None:
+    """A whole LightningModule would break its graph at each ``self.log``, and some releases fail there."""
+    for part in _parts_to_compile(model).values():
+        for each in part.children() if isinstance(part, _CONTAINERS) else [part]:
+            each.compile()
+
+
+def _parts_to_compile(model: nn.Module) -> dict[str, nn.Module]:
+    """A single layer has nothing to fuse."""
+    with_layers = {name: each for name, each in model.named_children() if list(each.children())}
+    return {name: each for name, each in with_layers.items() if list(each.parameters())}
+
+
+def _compile_statement(name: str, part: nn.Module) -> str:
+    if isinstance(part, _CONTAINERS):
+        return f"for part in {{}}.{name}.children(): part.compile()"
+    return f"{{}}.{name}.compile()"
+
+
 def _switches(run: RunContext) -> Changes:
     accelerator = run.accelerator
     is_cuda = accelerator.device.type == "cuda"
     capability = torch.cuda.get_device_capability(accelerator.device) if is_cuda else (0, 0)
     layers = list(run.model.modules())
-    switches: Changes = {"torch.compile": True}
+    switches: Changes = {"torch.compile": True} if _parts_to_compile(run.model) else {}
     if all(each.dtype == torch.float32 for each in run.model.parameters() if each.is_floating_point()):
         if capability >= _AMPERE or (accelerator.is_cpu and torch.cpu._is_avx512_bf16_supported()):
             switches["precision"] = "bf16-mixed"
