@@ -91,6 +91,7 @@ def share_of_gain(path: Path, planted: Planted, tuned: Changes) -> tuple[float, 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
+    parser.add_argument("--budget-sec", default="300")
     options = parser.parse_args()
     print(common.describe_machine(options.device), flush=True)
     for name in options.scripts:
@@ -109,7 +110,8 @@ def main() -> None:
                 assert done.returncode == 0, done.stderr
                 return done.stdout
 
-            found = json.loads(run(sys.executable, "-m", "lightning_gpu_tools", "tune", "--json", "train.py"))
+            tune = ["-m", "lightning_gpu_tools", "tune", "--json", "--budget-sec", options.budget_sec]
+            found = json.loads(run(sys.executable, *tune, "train.py"))
             tuned = {each["setting"]: each["value"] for each in found["changes"]}
             print(
                 f"\n{name}: {found['speedup']:.2f}x by {described(tuned)}, in {found['elapsed_sec']:.0f} s", flush=True
