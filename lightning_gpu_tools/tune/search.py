@@ -132,13 +132,12 @@ class Search:
     def _try(self, changes: Changes, reserve_sec: Callable[[], float], min_repeats: int = 1) -> Row:
         settings = self._on_top(changes)
         row = next((each for each in self.rows if each.changes == changes and not each.is_kept), None)
-        if row is None:
-            row = Row(changes, Row.NO_TIME)
-            self.rows.append(row)
+        row = row or Row(changes, Row.NO_TIME)
         runs = sum(each.changes == settings for each in self.trials)
         is_hopeless = row.remark != Row.NO_TIME and (row.gain is None or row.gain.speedup < _HOPELESS_SPEEDUP)
         if runs >= min_repeats or (is_hopeless and min_repeats > 1):
             return row
+        self.rows = [*(each for each in self.rows if each is not row), row]
         for repeat in range(runs, _MAX_REPEATS):
             is_stale = all(each.changes != self.kept for each in self._timed[-_MAX_TRIALS_APART:])
             order = [self.kept, settings] if repeat or is_stale else [settings]

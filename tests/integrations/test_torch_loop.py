@@ -325,9 +325,11 @@ def test_it_never_waits_for_the_gpu_and_times_the_device(gpu):
 
 
 def test_each_model_of_a_sweep_gets_its_run():
+    shared = loader()
     with watch("runs"):
-        for _ in range(3):
-            Job().train(loader())
+        for each in (shared, shared, loader()):
+            Job().train(each)
+    assert not any("ended-early" in each.read_text() for each in Path("runs").glob("*/record.json"))
     assert [json.loads(each.read_text())["last_step"] for each in Path("runs").glob("*/record.json")] == [24] * 3
 
 
@@ -345,13 +347,13 @@ def test_a_pass_that_began_before_the_block_is_followed():
     assert (record_of(run)["last_step"], record_of(run)["speed"]["global_batch_size"]) == (len(kept), 4)
 
 
-def test_an_error_that_the_script_catches_is_no_all_clear():
+def test_an_error_that_the_script_catches_is_mentioned():
     job = Job()
     with watch() as run, suppress(ZeroDivisionError):
         for index, batch in enumerate(loader()):
             (job.loss(batch) * (1 / (9 - index))).backward()
             job.step()
-    assert (codes(run)[0], run.findings[0].evidence["step"]) == ("ended-early", 9)
+    assert [each.evidence["step"] for each in run.findings if each.code == "ended-early"] == [9]
 
 
 def test_a_trainer_is_left_to_its_callback(said):

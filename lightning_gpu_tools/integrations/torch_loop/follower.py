@@ -132,10 +132,10 @@ class Follower:
         elif self._ends_epoch and not self._run.is_busy:
             self._end_batch()
 
-    def end(self) -> None:
+    def end(self, *, for_another_model: bool) -> None:
         """The script is done with training, and may have been for long."""
         self._context.global_step += bool(self._stepped)  # its batch is left open, or it would take in all that time
-        if not self._is_open or self._stepped or self._was_step_skipped():
+        if for_another_model or not self._is_open or self._stepped or self._was_step_skipped():
             return
         run = self._run
         steps_each_batch = run.sees_batches and run.batches == self._context.global_step - run.found.first_step
@@ -281,6 +281,9 @@ class Follower:
 
 
 def _ended_within_batch(step: int) -> Finding:
+    """It is only information, since a loop may leave after a fetch, and the script then run its model once more."""
     message = f"The loop ended in the middle of step {step:,}: the script has caught an error, or left by itself."
     evidence = {"cause": "unknown", "step": step}
-    return new_finding("ended-early", message, [Fix("inspect", "See its output for the cause.")], evidence)
+    return new_finding(
+        "ended-early", message, [Fix("inspect", "See its output for the cause.")], evidence, severity="info"
+    )

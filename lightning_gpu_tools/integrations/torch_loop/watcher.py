@@ -132,7 +132,7 @@ class Watcher:
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if self.run is not None and optimizer not in self.run.optimizers and self._trains_another_model(optimizer):
-            self._end_run(None)
+            self._end_run(None, for_another_model=True)
         if self.run is None and self._short_runs >= _MAX_SHORT_RUNS:
             self._hooks.is_paused = True
             notices.inform(f"{self._boundary.name} stops here, after {_MAX_SHORT_RUNS} runs of a few seconds each.")
@@ -211,7 +211,7 @@ class Watcher:
             self._attempt(self._end_run if self.owner is None else self.stop, None)
             gc.collect()  # the engines are in cycles
 
-    def _end_run(self, error: BaseException | None) -> None:
+    def _end_run(self, error: BaseException | None, *, for_another_model: bool = False) -> None:
         run = self.run
         follower = self._follower
         self.run = self._follower = None
@@ -224,7 +224,7 @@ class Watcher:
             return
         if follower is not None:
             self._recent = follower.latest_unknown()
-            follower.end()
+            follower.end(for_another_model=for_another_model)
         run.finish()
 
     def _drop_run(self) -> None:
