@@ -140,7 +140,9 @@ class Follower:
         run = self._run
         steps_each_batch = run.sees_batches and run.batches == self._context.global_step - run.found.first_step
         if steps_each_batch and recorded_operators() != self._operators:
-            self._context.engines[-1].store.report(_ended_within_batch(self._context.global_step))
+            self._context.engines[-1].store.report(
+                _ended_within_batch(self._context.global_step, self._context.job.rank)
+            )
 
     def _trains_on(self, loader_pass: LoaderPass) -> bool:
         return torch.is_grad_enabled() and any(each.kind == loader_pass.kind for each in self._run.passes)
@@ -280,10 +282,10 @@ class Follower:
             run.passes = [each for each in run.passes if not each.has_ended and each.is_alive()] + new
 
 
-def _ended_within_batch(step: int) -> Finding:
+def _ended_within_batch(step: int, rank: int) -> Finding:
     """It is only information, since a loop may leave after a fetch, and the script then run its model once more."""
     message = f"The loop ended in the middle of step {step:,}: the script has caught an error, or left by itself."
-    evidence = {"cause": "unknown", "step": step}
+    evidence = {"cause": "unknown", "step": step, "rank": rank}
     return new_finding(
         "ended-early", message, [Fix("inspect", "See its output for the cause.")], evidence, severity="info"
     )
