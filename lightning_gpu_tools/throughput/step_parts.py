@@ -54,8 +54,10 @@ class StepParts:
         self.leave_counts()
 
     def leave_counts(self) -> None:
-        """A count can't be left within a later inference_mode, which restores torch's flags as it ends."""
+        """A count can't be left within a later mode of the script's, which restores torch's flags as it ends."""
         while self._unfinished and torch.is_inference_mode_enabled() <= self._entered_in_inference_mode:
+            if self._unfinished[-1].is_under_later_mode():
+                return
             self._unfinished.pop().__exit__(None, None, None)
 
     def _update_count(self, count: FlopCount) -> None:

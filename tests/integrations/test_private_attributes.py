@@ -107,7 +107,7 @@ OTHERS = {
     "lightning.fabric.wrappers": "_FabricModule",
     "fabric": "_strategy",
     "torch.utils": "_python_dispatch _pytree",
-    "torch.utils._python_dispatch": "_get_current_dispatch_mode _get_current_dispatch_mode_stack _pop_mode _push_mode",
+    "torch.utils._python_dispatch": "_get_current_dispatch_mode _get_current_dispatch_mode_stack _pop_mode",
     "module": "_buffers _compiled_call_impl _forward_hooks _forward_hooks_with_kwargs _modules "
     "_non_persistent_buffers_set _parameters",
     "fused optimizer": "_optimizer_step_pre_hooks _step_supports_amp_scaling",

@@ -20,6 +20,7 @@ from lightning.fabric import Fabric
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as optimizers
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.tensorboard import SummaryWriter
@@ -197,6 +198,7 @@ def test_it_counts_and_changes_nothing(device, loop):
     assert speed["tflops_per_device"] * 1e12 / speed["samples_per_sec"] == pytest.approx(passes * FLOPS_OF_A_SAMPLE)
     assert record["time_sec"]["validation"] > 0.005 or loop not in (evaluating, evaluating_within_steps)
     assert "ended-early" not in codes(watched)
+    assert not is_in_torch_dispatch_mode()  # or torch.compile would skip all later code
 
 
 def test_a_loop_without_a_loader_gets_what_can_be_seen_and_is_told_the_rest(said):

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
     _pop_mode,
-    _push_mode,
 )
 from torch.utils._pytree import tree_leaves
 
@@ -126,13 +125,10 @@ class FlopCount(TorchDispatchMode):
 
     def __exit__(self, *exception: Any) -> None:
         self._leave_mode_in_other_backward()
-        # In a loop of the script's own, a mode that it has entered meanwhile may still be on top.
-        later = []
-        while _get_current_dispatch_mode() is not self and self in _get_current_dispatch_mode_stack():
-            later.append(_pop_mode())
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
-        for mode in reversed(later):
-            _push_mode(mode)
+
+    def is_under_later_mode(self) -> bool:
+        return self in _get_current_dispatch_mode_stack()[:-1]
 
     def _note(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         node = _C._current_autograd_node()
