@@ -36,6 +36,13 @@ def children(parent: psutil.Process, *, recursive: bool = False) -> list[psutil.
     return found
 
 
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
 def own_ancestor_pids() -> list[int]:
     """Return them up to the first that can't be read, such as root's sshd."""
     pids = []

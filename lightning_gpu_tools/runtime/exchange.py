@@ -20,6 +20,7 @@ from torch import Tensor
 from lightning_gpu_tools.core.codes import EVEN_OUT_BATCHES, new_finding
 from lightning_gpu_tools.core.errors import GPUToolsError
 from lightning_gpu_tools.core.finding import Finding
+from lightning_gpu_tools.devices.processes import has_ended
 
 # A decision waits as long as a process group does by default, and less for ranks that may be stuck in a collective.
 DECISION_TIMEOUT_SEC = 1800.0
@@ -204,7 +205,7 @@ class Exchange:
 
     def gone(self) -> set[int]:
         """Return the ranks that have said that they leave, and those on this node whose process has ended."""
-        gone = {rank for rank, process in self._processes.items() if _has_ended(process)}
+        gone = {rank for rank, process in self._processes.items() if has_ended(process)}
         if 0 not in gone and self.size > 1:
             with suppress(RuntimeError):
                 gone.update(map(int, self._shared.get(_LEFT).split()) if self._shared.check([_LEFT]) else ())
@@ -212,7 +213,7 @@ class Exchange:
 
     def has_lost_rank_0(self) -> bool:
         """Tell from this node's processes. Rank 0 may host the store, and torch logs each failed call at length."""
-        return 0 in self._processes and _has_ended(self._processes[0])
+        return 0 in self._processes and has_ended(self._processes[0])
 
     def can_see(self, ranks: Iterable[int]) -> bool:
         """Return whether `gone` would tell if one of these were killed."""
@@ -292,13 +293,6 @@ class Exchange:
         if gone:
             return RankLeftError(f"Rank {min(gone)} has left the run. Its own output says why.")
         return GPUToolsError(f"Only {self.size - len(missing)} of {self.size} ranks answered within {timeout_sec:g} s.")
-
-
-def _has_ended(process: psutil.Process) -> bool:
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
-        return isinstance(error, psutil.NoSuchProcess)
 
 
 def out_of_data(rank: int, other_rank: int, batches: int) -> Finding:

@@ -120,19 +120,14 @@ def _end(process: "subprocess.Popen[bytes]", tree: dict[psutil.Process, None]) -
                     each.kill()
         process.wait()
         deadline_sec = time.monotonic() + _END_TIMEOUT_SEC
-        while any(map(_is_alive, tree)) and time.monotonic() < deadline_sec:  # the next trial needs their memory
+        # The next trial needs their memory.
+        while not all(map(processes.has_ended, tree)) and time.monotonic() < deadline_sec:
             time.sleep(0.01)
         with suppress(OSError, AttributeError):
             os.killpg(process.pid, signal.SIGKILL)
     finally:
         for number, handler in ignored.items():
             signal.signal(number, handler)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def _tail(path: Path) -> str:

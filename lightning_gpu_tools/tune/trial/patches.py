@@ -15,6 +15,7 @@ import numpy as np
 import psutil
 import torch
 
+from lightning_gpu_tools.devices.processes import has_ended
 from lightning_gpu_tools.tune.settings import FUSABLE
 from lightning_gpu_tools.tune.trial import files, loaders, request, sites
 
@@ -68,6 +69,6 @@ def _end_with_the_command(pid: int) -> None:
     """The command ends its trials, unless it is killed itself."""
     with suppress(psutil.NoSuchProcess):
         command = psutil.Process(pid)
-        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+        while not has_ended(command):
             time.sleep(_WATCH_INTERVAL_SEC)
     os.killpg(0, signal.SIGKILL)
