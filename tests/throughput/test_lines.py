@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -154,9 +155,11 @@ def test_the_line_that_has_grown(monkeypatch):
 
 
 def test_pure_python_is_not_blamed_on_the_next_call_that_gives_up_the_gil():
+    block = bytes(100_000)
+
     def step():
         sum(each * each for each in range(40_000))  # computes
-        time.sleep(0)
+        zlib.crc32(block)  # gives up the GIL and keeps the core, which a sleep on a busy machine would not
 
     sampler = StackSampler(lambda: "step")
     until_sec = time.monotonic() + 0.6
